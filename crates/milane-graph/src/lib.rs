@@ -1,0 +1,1 @@
+//! Typed WebNN graphs: builder, validation, composite ops, rewrites and autodiff.

@@ -1,0 +1,1 @@
+//! SIMD loops, matrix products and the thread pool behind milane's CPU backend.
