@@ -1,0 +1,6 @@
+//! The Apple Neural Engine, driven directly.
+
+mod capabilities;
+pub mod driver;
+
+pub use capabilities::{Capabilities, Feature, Timings};

@@ -1,0 +1,3 @@
+//! Core ML, the public route to Apple's GPU and Neural Engine.
+
+pub mod driver;

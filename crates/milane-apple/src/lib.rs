@@ -1,0 +1,13 @@
+//! milane's two Apple backends, and the memory that they share.
+//!
+//! Each backend sits on a `Driver` trait that passes only bytes and [`Surface`]s. Apple's
+//! frameworks implement the traits on a Mac or an iPhone, and `milane-sim` does anywhere, so all
+//! decisions are made, and tested, in portable code.
+
+pub mod ane;
+mod chip;
+pub mod coreml;
+mod surface;
+
+pub use chip::{Chip, UnknownChip};
+pub use surface::{Surface, SurfaceError, SurfaceRead, SurfaceWrite};
