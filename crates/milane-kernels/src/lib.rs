@@ -1,1 +1,15 @@
 //! SIMD loops, matrix products and the thread pool behind milane's CPU backend.
+//!
+//! Kernels work on slices and know nothing of graphs. They panic when a slice does not have the
+//! size that its shape states, so callers validate users' input first. Results depend on the
+//! instruction set, but never on how tasks fall to threads.
+
+mod aligned;
+mod isa;
+mod pool;
+pub mod simd;
+
+pub use aligned::{Aligned, with_scratch};
+pub use half::{bf16, f16};
+pub use isa::Isa;
+pub use pool::{Disjoint, Pool};

@@ -1,0 +1,136 @@
+//! Zeroed, cache-line-aligned memory, and per-thread scratch space made of it.
+
+use std::{
+    cell::RefCell,
+    fmt,
+    marker::PhantomData,
+    ops::{Deref, DerefMut},
+};
+
+use bytemuck::{Pod, Zeroable};
+use memmap2::MmapMut;
+
+const HUGE_PAGE: usize = 2 << 20;
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+struct Line([u8; 64]);
+
+enum Memory {
+    Heap(Box<[Line]>),
+    /// Pages that cost nothing until touched; the data starts at a huge-page boundary.
+    Mapped {
+        map: MmapMut,
+        start: usize,
+    },
+}
+
+/// A fixed-size slice that starts as zeros on a 64-byte boundary. Large ones ask for huge pages.
+pub struct Aligned<T: Pod = u8> {
+    memory: Memory,
+    len: usize,
+    element: PhantomData<T>,
+}
+
+impl<T: Pod> Aligned<T> {
+    /// `len` zeros, or `None` if the system refuses that much memory.
+    pub fn try_zeroed(len: usize) -> Option<Self> {
+        let memory = Memory::zeroed(len.checked_mul(size_of::<T>())?)?;
+        Some(Self {
+            memory,
+            len,
+            element: PhantomData,
+        })
+    }
+
+    /// `len` zeros.
+    ///
+    /// # Panics
+    /// If the system refuses that much memory.
+    pub fn zeroed(len: usize) -> Self {
+        Self::try_zeroed(len).expect("out of memory")
+    }
+
+    /// A copy of `values`.
+    pub fn from_slice(values: &[T]) -> Self {
+        let mut copy = Self::zeroed(values.len());
+        copy.copy_from_slice(values);
+        copy
+    }
+}
+
+impl Memory {
+    fn zeroed(bytes: usize) -> Option<Self> {
+        if bytes < HUGE_PAGE {
+            let lines = bytemuck::try_zeroed_slice_box(bytes.div_ceil(size_of::<Line>()));
+            return lines.ok().map(Self::Heap);
+        }
+        let map = MmapMut::map_anon(bytes.checked_add(HUGE_PAGE)?).ok()?;
+        let start = map.as_ptr().align_offset(HUGE_PAGE);
+        // Only a hint: without it, the memory is the same and a little slower.
+        #[cfg(target_os = "linux")]
+        let _ = map.advise_range(memmap2::Advice::HugePage, start, bytes - bytes % HUGE_PAGE);
+        Some(Self::Mapped { map, start })
+    }
+}
+
+impl<T: Pod> Deref for Aligned<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        let bytes = match &self.memory {
+            Memory::Heap(lines) => bytemuck::cast_slice(lines),
+            Memory::Mapped { map, start } => &map[*start..],
+        };
+        bytemuck::cast_slice(&bytes[..self.len * size_of::<T>()])
+    }
+}
+
+impl<T: Pod> DerefMut for Aligned<T> {
+    fn deref_mut(&mut self) -> &mut [T] {
+        let bytes = match &mut self.memory {
+            Memory::Heap(lines) => bytemuck::cast_slice_mut(lines),
+            Memory::Mapped { map, start } => &mut map[*start..],
+        };
+        bytemuck::cast_slice_mut(&mut bytes[..self.len * size_of::<T>()])
+    }
+}
+
+impl<T: Pod> Clone for Aligned<T> {
+    fn clone(&self) -> Self {
+        Self::from_slice(self)
+    }
+}
+
+impl<T: Pod> fmt::Debug for Aligned<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Aligned[{}]", self.len)
+    }
+}
+
+thread_local! {
+    /// One block for each depth of nesting, outermost last.
+    static SCRATCH: RefCell<Vec<Aligned>> = const { RefCell::new(Vec::new()) };
+}
+
+/// Lends `work` an aligned slice of `len` arbitrary values. Calls may nest. The thread keeps the
+/// memory, so repeating a call allocates nothing.
+#[inline(always)]
+pub fn with_scratch<T: Pod, R>(len: usize, work: impl FnOnce(&mut [T]) -> R) -> R {
+    let bytes = len.checked_mul(size_of::<T>()).expect("out of memory");
+    let mut block = take_scratch(bytes);
+    let result = work(bytemuck::cast_slice_mut(&mut block[..bytes]));
+    return_scratch(block);
+    result
+}
+
+fn take_scratch(bytes: usize) -> Aligned {
+    let kept = SCRATCH
+        .with_borrow_mut(Vec::pop)
+        .filter(|block| block.len >= bytes);
+    kept.unwrap_or_else(|| Aligned::zeroed(bytes.next_power_of_two()))
+}
+
+fn return_scratch(block: Aligned) {
+    SCRATCH.with_borrow_mut(|blocks| blocks.push(block));
+}

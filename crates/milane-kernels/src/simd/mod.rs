@@ -1,0 +1,276 @@
+//! Loops written once and compiled for each instruction set.
+//!
+//! Write the loop as an `#[inline(always)]` function that is generic over [`Vector`], and call it
+//! through `dispatch!`. Everything between the two must be inlined, closures included, or it is
+//! compiled without the instructions and runs many times slower. Plain scalar loops inside
+//! `dispatch!` are vectorized by the compiler for the same instructions.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+pub mod math;
+#[cfg(target_arch = "aarch64")]
+mod neon;
+mod scalar;
+
+use std::ops::{Add, Div, Mul, Neg, Sub};
+
+use half::{bf16, f16};
+
+// The vector types stay inside the crate: naming one asserts that the CPU has its instructions.
+#[cfg(target_arch = "aarch64")]
+pub(crate) use neon::Neon;
+pub(crate) use scalar::Scalar;
+#[cfg(target_arch = "x86_64")]
+pub(crate) use {avx2::Avx2, avx512::Avx512};
+
+/// The most lanes that any [`Vector`] has.
+pub const MAX_LANES: usize = 16;
+
+/// Evaluates an expression with the current instruction set enabled. In `dispatch!(V => f::<V>(x))`
+/// the type `V` is that set's [`Vector`]; `dispatch!(expression)` names no type.
+macro_rules! dispatch {
+    ($vector:ident => $body:expr) => {
+        match $crate::Isa::current() {
+            #[cfg(target_arch = "x86_64")]
+            $crate::Isa::Avx512 | $crate::Isa::Avx512Vnni | $crate::Isa::Avx512Bf16 => {
+                $crate::simd::dispatch!(@with Avx512, $vector, $body)
+            }
+            #[cfg(target_arch = "x86_64")]
+            $crate::Isa::Avx2 => $crate::simd::dispatch!(@with Avx2, $vector, $body),
+            #[cfg(target_arch = "aarch64")]
+            $crate::Isa::Neon | $crate::Isa::NeonDot | $crate::Isa::NeonBf16 => {
+                $crate::simd::dispatch!(@with Neon, $vector, $body)
+            }
+            _ => $crate::simd::dispatch!(@with Scalar, $vector, $body),
+        }
+    };
+    (@with $type:ident, $vector:ident, $body:expr) => {{
+        type $vector = $crate::simd::$type;
+        <$vector>::enable(
+            #[inline(always)]
+            || $body,
+        )
+    }};
+    ($body:expr) => {
+        $crate::simd::dispatch!(Enabled => $body)
+    };
+}
+pub(crate) use dispatch;
+
+/// A register of f32 lanes.
+pub trait Vector:
+    Copy
+    + Add<Output = Self>
+    + Sub<Output = Self>
+    + Mul<Output = Self>
+    + Div<Output = Self>
+    + Neg<Output = Self>
+{
+    /// How many lanes: 4, 8 or 16.
+    const LANES: usize;
+    /// One truth value for each lane.
+    type Mask: Copy;
+
+    /// `value` in every lane.
+    fn splat(value: f32) -> Self;
+    /// Reads `LANES` values.
+    ///
+    /// # Safety
+    /// They must be readable. No alignment is needed.
+    unsafe fn read(from: *const f32) -> Self;
+    /// Writes `LANES` values.
+    ///
+    /// # Safety
+    /// They must be writable. No alignment is needed.
+    unsafe fn write(self, to: *mut f32);
+    /// The first `LANES` values, widened.
+    fn load_bf16(from: &[bf16]) -> Self;
+    /// The first `LANES` values, widened.
+    fn load_f16(from: &[f16]) -> Self;
+    /// Writes the upper half of each lane's bits to the first `LANES` values.
+    fn store_upper_halves(self, to: &mut [bf16]);
+    /// Rounds to nearest even into the first `LANES` values.
+    fn store_f16(self, to: &mut [f16]);
+
+    /// `self * factor + addend`, with one rounding where the CPU has that.
+    fn mul_add(self, factor: Self, addend: Self) -> Self;
+    /// `self` where it is greater, else `other`: a NaN on either side gives `other`.
+    fn max(self, other: Self) -> Self;
+    /// `self` where it is less, else `other`: a NaN on either side gives `other`.
+    fn min(self, other: Self) -> Self;
+    /// The square root.
+    fn sqrt(self) -> Self;
+    /// The nearest integer, ties to even.
+    fn round(self) -> Self;
+    /// The greatest integer not above.
+    fn floor(self) -> Self;
+
+    /// Lanes where `self < other`.
+    fn lt(self, other: Self) -> Self::Mask;
+    /// Lanes where `self <= other`.
+    fn le(self, other: Self) -> Self::Mask;
+    /// Lanes where `self == other`.
+    fn eq(self, other: Self) -> Self::Mask;
+    /// `yes` where the mask is set, else `no`.
+    fn select(mask: Self::Mask, yes: Self, no: Self) -> Self;
+
+    /// Bitwise and.
+    fn and(self, other: Self) -> Self;
+    /// Bitwise or.
+    fn or(self, other: Self) -> Self;
+    /// Bitwise exclusive or.
+    fn xor(self, other: Self) -> Self;
+    /// Adds the lanes' bits as wrapping integers.
+    fn add_bits(self, other: Self) -> Self;
+    /// Shifts each lane's bits left, by less than 32.
+    fn shift_left(self, count: u32) -> Self;
+    /// Shifts each lane's bits right, by less than 32, filling with zeros.
+    fn shift_right(self, count: u32) -> Self;
+    /// Converts lanes whose bits are an i32 to its value.
+    fn int_to_float(self) -> Self;
+
+    /// The sum of the lanes.
+    fn sum(self) -> f32;
+    /// The greatest lane; unspecified if one is NaN.
+    fn max_lane(self) -> f32;
+    /// Transposes the square that the first `LANES` vectors form.
+    fn transpose(rows: &mut [Self; MAX_LANES]);
+
+    /// All zeros.
+    #[inline(always)]
+    fn zero() -> Self {
+        Self::splat(0.0)
+    }
+
+    /// The bit pattern `bits` in every lane.
+    #[inline(always)]
+    fn splat_bits(bits: u32) -> Self {
+        Self::splat(f32::from_bits(bits))
+    }
+
+    /// The absolute value.
+    #[inline(always)]
+    fn abs(self) -> Self {
+        self.and(Self::splat_bits(0x7fff_ffff))
+    }
+
+    /// The first `LANES` values.
+    #[inline(always)]
+    fn load(from: &[f32]) -> Self {
+        // SAFETY: slicing checks the length.
+        unsafe { Self::read(from[..Self::LANES].as_ptr()) }
+    }
+
+    /// Writes the first `LANES` values.
+    #[inline(always)]
+    fn store(self, to: &mut [f32]) {
+        // SAFETY: slicing checks the length.
+        unsafe { self.write(to[..Self::LANES].as_mut_ptr()) }
+    }
+
+    /// Up to `LANES` values, as many as there are, then `fill`.
+    #[inline(always)]
+    fn load_or(from: &[f32], fill: f32) -> Self {
+        if from.len() >= Self::LANES {
+            return Self::load(from);
+        }
+        let mut lanes = [fill; MAX_LANES];
+        lanes[..from.len()].copy_from_slice(from);
+        Self::load(&lanes)
+    }
+
+    /// Writes up to `LANES` values, as many as fit.
+    #[inline(always)]
+    fn store_some(self, to: &mut [f32]) {
+        if to.len() >= Self::LANES {
+            return self.store(to);
+        }
+        let mut lanes = [0.0; MAX_LANES];
+        self.store(&mut lanes);
+        to.copy_from_slice(&lanes[..to.len()]);
+    }
+
+    /// The nearest bf16 value, ties to even, so the lower 16 bits are zero. NaN stays NaN.
+    #[inline(always)]
+    fn round_to_bf16(self) -> Self {
+        let odd = self.shift_right(16).and(Self::splat_bits(1));
+        let rounded = self.add_bits(odd).add_bits(Self::splat_bits(0x7fff));
+        let quiet_nan = self.or(Self::splat_bits(0x0040_0000));
+        Self::select(self.eq(self), rounded, quiet_nan).and(Self::splat_bits(0xffff_0000))
+    }
+
+    /// Rounds to nearest even into the first `LANES` values.
+    #[inline(always)]
+    fn store_bf16(self, to: &mut [bf16]) {
+        self.round_to_bf16().store_upper_halves(to);
+    }
+
+    /// `self * 2^exponent`, for whole exponents from -252 to 254.
+    #[inline(always)]
+    fn scale_by_power_of_two(self, exponent: Self) -> Self {
+        // Adding 2^23 + 127 leaves the biased exponent in the lowest bits. Two factors reach
+        // results, subnormal or near overflow, whose power of two is no normal number itself.
+        let bias = Self::splat(8_388_608.0 + 127.0);
+        let half = (exponent * Self::splat(0.5)).floor();
+        self * (half + bias).shift_left(23) * (exponent - half + bias).shift_left(23)
+    }
+}
+
+/// `out[i] = f(input[i])`.
+#[inline(always)]
+pub fn map<V: Vector>(input: &[f32], out: &mut [f32], f: impl Fn(V) -> V) {
+    assert_eq!(input.len(), out.len());
+    for (x, y) in input.chunks(V::LANES).zip(out.chunks_mut(V::LANES)) {
+        f(V::load_or(x, 0.0)).store_some(y);
+    }
+}
+
+/// `data[i] = f(data[i])`.
+#[inline(always)]
+pub fn map_in_place<V: Vector>(data: &mut [f32], f: impl Fn(V) -> V) {
+    for x in data.chunks_mut(V::LANES) {
+        f(V::load_or(x, 0.0)).store_some(x);
+    }
+}
+
+/// Implements the arithmetic operators of a one-field vector type from its intrinsics.
+macro_rules! operators {
+    ($type:ident: $($trait:ident $method:ident $intrinsic:path),*) => {
+        $(impl std::ops::$trait for $type {
+            type Output = Self;
+
+            #[inline(always)]
+            fn $method(self, other: Self) -> Self {
+                // SAFETY: the type is only used on a CPU that has its instructions.
+                #[allow(unused_unsafe)]
+                Self(unsafe { $intrinsic(self.0, other.0) })
+            }
+        })*
+
+        impl std::ops::Neg for $type {
+            type Output = Self;
+
+            #[inline(always)]
+            fn neg(self) -> Self {
+                self.xor(Self::splat(-0.0))
+            }
+        }
+    };
+}
+use operators;
+
+/// Defines inlined methods whose bodies are intrinsics that touch only registers, or memory
+/// through a slice whose length they check.
+macro_rules! methods {
+    ($(fn $name:ident($($arguments:tt)*) $(-> $result:ty)? $body:block)*) => {
+        $(#[inline(always)]
+        fn $name($($arguments)*) $(-> $result)? {
+            // SAFETY: the type is only used on a CPU that has its instructions.
+            #[allow(unused_unsafe)]
+            unsafe { $body }
+        })*
+    };
+}
+use methods;
