@@ -1,8 +1,8 @@
 //! MIL, the language of Core ML and of the Neural Engine's compiler.
 //!
 //! A [`Builder`] makes a typed [`Function`] and infers the type of every result. A [`Program`] of
-//! functions is then written as [`Text`] for the Neural Engine. The same program always gives the
-//! same bytes.
+//! functions is then written as [`Text`] for the Neural Engine or as a [`Package`] for Core ML.
+//! The same program always gives the same bytes.
 //!
 //! ```
 //! use milane_mil::{Builder, Program, Type};
@@ -28,6 +28,7 @@ mod infer;
 pub mod listing;
 mod name;
 mod op;
+pub mod package;
 mod parameter;
 mod program;
 mod text;
@@ -42,6 +43,7 @@ pub use op::{
     ArgReduce, Binary, Bounded, GeluMode, Guarded, Op, PadMode, PadType, Pool, Reduce, ScatterMode,
     Sloped, Unary,
 };
+pub use package::Package;
 pub use parameter::{Argument, Literal};
 pub use program::{Definition, Function, Port, Program, Value, Var};
 pub use text::Text;

@@ -16,6 +16,7 @@ impl Var {
 
 /// Where a value comes from.
 #[derive(Debug, Clone, PartialEq)]
+#[expect(clippy::large_enum_variant, reason = "nearly every value is an op")]
 pub enum Definition {
     /// The caller supplies it.
     Input,
