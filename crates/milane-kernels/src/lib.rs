@@ -5,11 +5,22 @@
 //! instruction set, but never on how tasks fall to threads.
 
 mod aligned;
+mod arithmetic;
+mod convert;
+mod elementwise;
 mod isa;
+mod movement;
 mod pool;
 pub mod simd;
+mod view;
 
 pub use aligned::{Aligned, with_scratch};
+pub use convert::{
+    Element, Number, Rows, convert, convert_rows, convert_rows_measured, convert_slice,
+};
+pub use elementwise::{Binary, Chain, ChainBuilder, Unary, Value};
 pub use half::{bf16, f16};
 pub use isa::Isa;
+pub use movement::StridedCopy;
 pub use pool::{Disjoint, Pool};
+pub use view::View;

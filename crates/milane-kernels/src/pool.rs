@@ -318,6 +318,17 @@ impl<'a, T> Disjoint<'a, T> {
         unsafe { std::slice::from_raw_parts_mut(self.start.add(range.start), range.len()) }
     }
 
+    /// The elements in `range`, which is checked against the length, for reading.
+    ///
+    /// # Safety
+    /// No live result of [`Disjoint::slice`] may overlap `range`.
+    #[inline(always)]
+    pub unsafe fn view(&self, range: Range<usize>) -> &[T] {
+        assert!(range.start <= range.end && range.end <= self.len);
+        // SAFETY: the range is in bounds, and the caller promises that nobody writes it.
+        unsafe { std::slice::from_raw_parts(self.start.add(range.start), range.len()) }
+    }
+
     /// The first element's address, for strided writes.
     pub fn as_ptr(&self) -> *mut T {
         self.start

@@ -57,7 +57,7 @@ pub fn silu<V: Vector>(x: V) -> V {
 
 /// 1 - erf(x) for x ≥ 0, with a small relative error even in the tail.
 #[inline(always)]
-fn erfc_of_positive<V: Vector>(x: V) -> V {
+pub(crate) fn erfc_of_positive<V: Vector>(x: V) -> V {
     // The Chebyshev fit of Press et al., Numerical Recipes, section 6.2: relative error 1.2e-7.
     const FIT: [f32; 10] = [
         0.170_872_77,

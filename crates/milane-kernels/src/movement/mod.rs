@@ -1,0 +1,6 @@
+//! Kernels that move elements without reading their values, and so know only their width.
+
+mod copy;
+mod plane;
+
+pub use copy::StridedCopy;
