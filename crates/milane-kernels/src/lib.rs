@@ -11,7 +11,9 @@ mod elementwise;
 mod isa;
 mod movement;
 mod pool;
+mod reduce;
 pub mod simd;
+mod spatial;
 mod view;
 
 pub use aligned::{Aligned, with_scratch};
@@ -21,6 +23,8 @@ pub use convert::{
 pub use elementwise::{Binary, Chain, ChainBuilder, Unary, Value};
 pub use half::{bf16, f16};
 pub use isa::Isa;
-pub use movement::StridedCopy;
+pub use movement::{Border, ElementIndex, Pad, Scatter, SliceIndex, StridedCopy, Triangular};
 pub use pool::{Disjoint, Pool};
+pub use reduce::{Along, ArgExtreme, CumulativeSum, LayerNorm, Reduce, Reduction, softmax};
+pub use spatial::{Pooling, Statistic, Window};
 pub use view::View;

@@ -1,6 +1,10 @@
-//! Kernels that move elements without reading their values, and so know only their width.
+//! Kernels that move elements. Most never read a value, and so know only its width.
 
+mod border;
 mod copy;
+mod index;
 mod plane;
 
+pub use border::{Border, Pad, Triangular};
 pub use copy::StridedCopy;
+pub use index::{ElementIndex, Scatter, SliceIndex};

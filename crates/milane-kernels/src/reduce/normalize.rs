@@ -1,0 +1,199 @@
+//! Softmax and layer normalization, in f32.
+
+use super::{Along, TASK_ELEMENTS};
+use crate::{
+    Disjoint, Pool,
+    simd::{self, Vector, dispatch, math::exp},
+    with_scratch,
+};
+
+/// Columns whose softmax is taken together.
+const STRIP: usize = 256;
+
+/// Softmax along an axis.
+pub fn softmax(pool: &Pool, along: Along, source: &[f32], target: &mut [f32]) {
+    let Along { len, inner, .. } = along;
+    let target = &mut target[..along.count()];
+    if inner == 1 {
+        return for_rows(pool, len, source, target, &|source, target| {
+            dispatch!(V => for (x, y) in source.chunks_exact(len).zip(target.chunks_exact_mut(len)) {
+                softmax_row::<V>(x, y);
+            })
+        });
+    }
+    let target = Disjoint::new(target);
+    along.for_strips(pool, STRIP, &|outer, columns| {
+        let rows = (outer * len..(outer + 1) * len)
+            .map(|row| row * inner + columns.start..row * inner + columns.end);
+        // SAFETY: the columns are this strip's alone, and it holds one row at a time.
+        let rows = rows.map(|range| (&source[range.clone()], unsafe { target.slice(range) }));
+        with_scratch(
+            2 * STRIP,
+            |scratch| dispatch!(V => softmax_columns::<V>(rows, scratch)),
+        );
+    });
+}
+
+/// Shares out whole rows of `len` elements.
+fn for_rows(
+    pool: &Pool,
+    len: usize,
+    source: &[f32],
+    target: &mut [f32],
+    work: &(dyn Fn(&[f32], &mut [f32]) + Sync),
+) {
+    let grain = (TASK_ELEMENTS / 4).next_multiple_of(len.max(1));
+    pool.for_chunks(target, grain, |start, target| {
+        work(&source[start..][..target.len()], target)
+    });
+}
+
+/// Folds `term` of each vector of `row`, in four independent chains. Lanes past the end hold `fill`.
+#[inline(always)]
+fn fold<V: Vector>(
+    row: &[f32],
+    fill: f32,
+    identity: V,
+    term: impl Fn(V) -> V,
+    op: impl Fn(V, V) -> V,
+) -> V {
+    let mut totals = [identity; 4];
+    let groups = row.chunks_exact(4 * V::LANES);
+    for x in groups.remainder().chunks(V::LANES) {
+        totals[0] = op(totals[0], term(V::load_or(x, fill)));
+    }
+    for group in groups {
+        for (index, total) in totals.iter_mut().enumerate() {
+            *total = op(*total, term(V::load(&group[index * V::LANES..])));
+        }
+    }
+    op(op(totals[0], totals[1]), op(totals[2], totals[3]))
+}
+
+#[inline(always)]
+fn sum<V: Vector>(row: &[f32], fill: f32, term: impl Fn(V) -> V) -> f32 {
+    fold(
+        row,
+        fill,
+        V::zero(),
+        term,
+        #[inline(always)]
+        |a, b| a + b,
+    )
+    .sum()
+}
+
+#[inline(always)]
+fn softmax_row<V: Vector>(x: &[f32], y: &mut [f32]) {
+    // The maximum may miss a NaN, but the sum does not.
+    let lowest = f32::NEG_INFINITY;
+    let max = V::splat(
+        fold(
+            x,
+            lowest,
+            V::splat(lowest),
+            #[inline(always)]
+            |x| x,
+            #[inline(always)]
+            |a: V, b| a.max(b),
+        )
+        .max_lane(),
+    );
+    let mut total = V::zero();
+    for (x, y) in x.chunks(V::LANES).zip(y.chunks_mut(V::LANES)) {
+        let e = exp(V::load_or(x, lowest) - max);
+        e.store_some(y);
+        total = total + e;
+    }
+    let scale = V::splat(1.0 / total.sum());
+    simd::map_in_place(
+        y,
+        #[inline(always)]
+        |e: V| e * scale,
+    );
+}
+
+#[inline(always)]
+fn softmax_columns<'a, V: Vector>(
+    rows: impl Iterator<Item = (&'a [f32], &'a mut [f32])> + Clone,
+    scratch: &mut [f32],
+) {
+    let (maxima, totals) = scratch.split_at_mut(STRIP);
+    maxima.fill(f32::NEG_INFINITY);
+    totals.fill(0.0);
+    for (x, _) in rows.clone() {
+        maxima
+            .iter_mut()
+            .zip(x)
+            .for_each(|(max, &x)| *max = if x > *max { x } else { *max });
+    }
+    for (x, y) in rows.clone() {
+        for at in (0..x.len()).step_by(V::LANES) {
+            let e = exp(V::load_or(&x[at..], 0.0) - V::load(&maxima[at..]));
+            e.store_some(&mut y[at..]);
+            (V::load(&totals[at..]) + e).store(&mut totals[at..]);
+        }
+    }
+    totals.iter_mut().for_each(|total| *total = total.recip());
+    for (_, y) in rows {
+        y.iter_mut()
+            .zip(&*totals)
+            .for_each(|(y, scale)| *y *= scale);
+    }
+}
+
+/// Layer normalization of rows: `(x - mean) / sqrt(variance + epsilon) * scale + bias`.
+#[derive(Clone, Copy, Debug)]
+pub struct LayerNorm<'a> {
+    /// Elements in a row.
+    pub len: usize,
+    /// Added to the variance.
+    pub epsilon: f32,
+    /// One factor for each element of a row.
+    pub scale: Option<&'a [f32]>,
+    /// One addend for each element of a row.
+    pub bias: Option<&'a [f32]>,
+}
+
+impl LayerNorm<'_> {
+    /// Normalizes as many rows as `target` has.
+    pub fn run(&self, pool: &Pool, source: &[f32], target: &mut [f32]) {
+        for_rows(pool, self.len, source, target, &|source, target| {
+            dispatch!(V => for (x, y) in source.chunks_exact(self.len).zip(target.chunks_exact_mut(self.len)) {
+                self.row::<V>(x, y);
+            })
+        });
+    }
+
+    #[inline(always)]
+    fn row<V: Vector>(&self, x: &[f32], y: &mut [f32]) {
+        // The variance is taken about the mean, since the mean of squares cancels badly.
+        let mean = sum(
+            x,
+            0.0,
+            #[inline(always)]
+            |x: V| x,
+        ) / self.len as f32;
+        let center = V::splat(mean);
+        let variance = sum(
+            x,
+            mean,
+            #[inline(always)]
+            |x: V| (x - center) * (x - center),
+        ) / self.len as f32;
+        let factor = V::splat((variance + self.epsilon).sqrt().recip());
+        for at in (0..x.len()).step_by(V::LANES) {
+            let scale = match self.scale {
+                Some(scale) => V::load_or(&scale[at..], 0.0),
+                None => V::splat(1.0),
+            };
+            let bias = match self.bias {
+                Some(bias) => V::load_or(&bias[at..], 0.0),
+                None => V::zero(),
+            };
+            ((V::load_or(&x[at..], 0.0) - center) * factor)
+                .mul_add(scale, bias)
+                .store_some(&mut y[at..]);
+        }
+    }
+}
