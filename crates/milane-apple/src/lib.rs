@@ -5,8 +5,11 @@
 //! decisions are made, and tested, in portable code.
 
 pub mod ane;
+mod cache;
 mod chip;
 pub mod coreml;
+#[cfg(any(target_vendor = "apple", objc_standin))]
+mod foundation;
 mod surface;
 
 pub use chip::{Chip, UnknownChip};

@@ -52,7 +52,8 @@ pub struct DeviceInfo {
 /// A weight file, which MIL text names as `@model_path/weights/<name>`.
 #[derive(Clone, Copy, Debug)]
 pub struct Blob<'a> {
-    /// The file's name, with no directory.
+    /// The file's name, with no directory. The system caches programs by their text, so different
+    /// bytes need different names.
     pub name: &'a str,
     /// The whole file, headers included.
     pub bytes: &'a [u8],

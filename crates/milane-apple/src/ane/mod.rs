@@ -2,5 +2,8 @@
 
 mod capabilities;
 pub mod driver;
+mod hardware;
+pub mod probe;
 
 pub use capabilities::{Capabilities, Feature, Timings};
+pub use hardware::{Route, hardware};

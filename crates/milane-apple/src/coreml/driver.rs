@@ -127,6 +127,17 @@ impl Layout {
         }
     }
 
+    /// Whether these are exactly the rows of `memory` as an image, so that it can be a pixel buffer.
+    pub fn is_image_of(&self, memory: &Surface) -> bool {
+        let size = self
+            .shape
+            .split_last()
+            .map(|(&width, outer)| (width, outer.iter().product()));
+        size.is_some()
+            && size == memory.image_size()
+            && *self == Layout::padded(Element::F16, &self.shape, Surface::ROW_ALIGN / 2)
+    }
+
     /// The bytes from the first element to the end of the last.
     pub fn span(&self) -> usize {
         if self.shape.contains(&0) {

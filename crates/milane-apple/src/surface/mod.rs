@@ -1,10 +1,13 @@
 //! Memory that the host, the Neural Engine and the GPU can all reach.
 
 mod heap;
+#[cfg(any(target_vendor = "apple", objc_standin))]
+pub(crate) mod io_surface;
 
 use std::{
     fmt,
     ops::{Deref, DerefMut},
+    ptr::NonNull,
     slice,
     sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard},
 };
@@ -28,10 +31,16 @@ pub struct SurfaceError {
 pub struct Surface(Arc<Shared>);
 
 struct Shared {
-    memory: Heap,
+    memory: Memory,
     len: usize,
     image: Option<(usize, usize)>,
     access: RwLock<()>,
+}
+
+enum Memory {
+    Heap(Heap),
+    #[cfg(any(target_vendor = "apple", objc_standin))]
+    Io(io_surface::IoSurface),
 }
 
 // SAFETY: the memory belongs to no thread, and `access` guards every use of it.
@@ -47,7 +56,7 @@ impl Surface {
 
     /// A flat surface of at least `bytes` bytes, in whole pages.
     pub fn new(bytes: usize) -> Result<Surface, SurfaceError> {
-        Self::on_heap(whole_pages(bytes)?, Self::PAGE, None)
+        Self::for_devices(bytes, None)
     }
 
     /// A surface of `rows` rows of `width` fp16 values, each row padded to [`Self::ROW_ALIGN`],
@@ -57,25 +66,34 @@ impl Surface {
     /// pixel buffer.
     pub fn image(width: usize, rows: usize, min_bytes: usize) -> Result<Surface, SurfaceError> {
         let bytes = image_row_bytes(width).saturating_mul(rows).max(min_bytes);
-        Self::on_heap(whole_pages(bytes)?, Self::PAGE, Some((width, rows)))
+        Self::for_devices(bytes, Some((width, rows)))
     }
 
     /// Exactly `bytes` bytes of ordinary memory, for Core ML only: aligned to a page from one page
     /// up, and to 16 bytes below.
     pub fn plain(bytes: usize) -> Result<Surface, SurfaceError> {
-        Self::on_heap(
-            bytes,
-            if bytes >= Self::PAGE { Self::PAGE } else { 16 },
-            None,
-        )
+        let align = if bytes >= Self::PAGE { Self::PAGE } else { 16 };
+        Self::over(Heap::zeroed(bytes, align).map(Memory::Heap), bytes, None)
     }
 
-    fn on_heap(
+    fn for_devices(bytes: usize, image: Option<(usize, usize)>) -> Result<Surface, SurfaceError> {
+        let len = bytes
+            .max(1)
+            .checked_next_multiple_of(Self::PAGE)
+            .ok_or(SurfaceError { bytes })?;
+        #[cfg(any(target_vendor = "apple", objc_standin))]
+        let memory = io_surface::IoSurface::zeroed(len, image).map(Memory::Io);
+        #[cfg(not(any(target_vendor = "apple", objc_standin)))]
+        let memory = Heap::zeroed(len, Self::PAGE).map(Memory::Heap);
+        Self::over(memory, len, image)
+    }
+
+    fn over(
+        memory: Option<Memory>,
         len: usize,
-        align: usize,
         image: Option<(usize, usize)>,
     ) -> Result<Surface, SurfaceError> {
-        let memory = Heap::zeroed(len, align).ok_or(SurfaceError { bytes: len })?;
+        let memory = memory.ok_or(SurfaceError { bytes: len })?;
         Ok(Surface(Arc::new(Shared {
             memory,
             len,
@@ -101,32 +119,47 @@ impl Surface {
 
     /// The bytes, for reading. Waits for any writer.
     pub fn read(&self) -> SurfaceRead<'_> {
-        let _access = self.0.access.read().unwrap_or_else(PoisonError::into_inner);
+        let _access = self.0.share();
+        #[cfg(any(target_vendor = "apple", objc_standin))]
+        let _host = self.0.io().map(|io| io.lock(true));
         SurfaceRead {
             shared: &self.0,
+            #[cfg(any(target_vendor = "apple", objc_standin))]
+            _host,
             _access,
         }
     }
 
     /// The bytes, for writing. Waits for every other user.
     pub fn write(&self) -> SurfaceWrite<'_> {
-        let _access = self
-            .0
-            .access
-            .write()
-            .unwrap_or_else(PoisonError::into_inner);
+        let _access = self.0.exclude();
+        #[cfg(any(target_vendor = "apple", objc_standin))]
+        let _host = self.0.io().map(|io| io.lock(false));
         SurfaceWrite {
             shared: &self.0,
+            #[cfg(any(target_vendor = "apple", objc_standin))]
+            _host,
             _access,
         }
     }
 }
 
-fn whole_pages(bytes: usize) -> Result<usize, SurfaceError> {
-    bytes
-        .max(1)
-        .checked_next_multiple_of(Surface::PAGE)
-        .ok_or(SurfaceError { bytes })
+impl Shared {
+    fn base(&self) -> NonNull<u8> {
+        match &self.memory {
+            Memory::Heap(heap) => heap.base(),
+            #[cfg(any(target_vendor = "apple", objc_standin))]
+            Memory::Io(io) => io.base(),
+        }
+    }
+
+    fn share(&self) -> RwLockReadGuard<'_, ()> {
+        self.access.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn exclude(&self) -> RwLockWriteGuard<'_, ()> {
+        self.access.write().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 fn image_row_bytes(width: usize) -> usize {
@@ -152,12 +185,16 @@ impl fmt::Debug for Surface {
 /// A surface's bytes, locked for reading.
 pub struct SurfaceRead<'a> {
     shared: &'a Shared,
+    #[cfg(any(target_vendor = "apple", objc_standin))]
+    _host: Option<io_surface::HostLock<'a>>,
     _access: RwLockReadGuard<'a, ()>,
 }
 
 /// A surface's bytes, locked for writing.
 pub struct SurfaceWrite<'a> {
     shared: &'a Shared,
+    #[cfg(any(target_vendor = "apple", objc_standin))]
+    _host: Option<io_surface::HostLock<'a>>,
     _access: RwLockWriteGuard<'a, ()>,
 }
 
@@ -166,7 +203,7 @@ impl Deref for SurfaceRead<'_> {
 
     fn deref(&self) -> &[u8] {
         // SAFETY: `len` bytes are initialised, and the guard keeps writers out.
-        unsafe { slice::from_raw_parts(self.shared.memory.base().as_ptr(), self.shared.len) }
+        unsafe { slice::from_raw_parts(self.shared.base().as_ptr(), self.shared.len) }
     }
 }
 
@@ -175,13 +212,44 @@ impl Deref for SurfaceWrite<'_> {
 
     fn deref(&self) -> &[u8] {
         // SAFETY: `len` bytes are initialised, and the guard keeps all others out.
-        unsafe { slice::from_raw_parts(self.shared.memory.base().as_ptr(), self.shared.len) }
+        unsafe { slice::from_raw_parts(self.shared.base().as_ptr(), self.shared.len) }
     }
 }
 
 impl DerefMut for SurfaceWrite<'_> {
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: as for `deref`.
-        unsafe { slice::from_raw_parts_mut(self.shared.memory.base().as_ptr(), self.shared.len) }
+        unsafe { slice::from_raw_parts_mut(self.shared.base().as_ptr(), self.shared.len) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn surfaces_are_zeroed_whole_pages_and_clones_share_them() {
+        let surface = Surface::image(33, 200, 0).unwrap();
+        assert_eq!(surface.size(), 2 * Surface::PAGE);
+        assert!(surface.read().iter().all(|&byte| byte == 0));
+        surface.clone().write()[5] = 7;
+        assert_eq!(surface.read()[5], 7);
+        assert_ne!(surface, Surface::new(1).unwrap());
+    }
+
+    #[test]
+    fn plain_memory_is_page_aligned_from_one_page_up() {
+        for (bytes, align) in [(0, 16), (100, 16), (Surface::PAGE, Surface::PAGE)] {
+            let surface = Surface::plain(bytes).unwrap();
+            assert_eq!(surface.read().len(), bytes);
+            assert_eq!(surface.read().as_ptr().addr() % align, 0);
+        }
+    }
+
+    #[test]
+    fn an_impossible_size_is_an_error() {
+        assert!(Surface::new(usize::MAX).is_err());
+        assert!(Surface::plain(usize::MAX / 2).is_err());
+        assert!(Surface::image(usize::MAX, 3, 0).is_err());
     }
 }
