@@ -1,0 +1,138 @@
+//! Immutable tensors in host memory.
+
+use std::fmt;
+
+use bytes::Bytes;
+use half::{bf16, f16};
+
+use crate::error::require;
+use crate::{DataType, Element, Number, Result, Type};
+
+/// A dense, row-major tensor in host memory. Cloning shares the data.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Array {
+    ty: Type,
+    /// Always aligned for the element type.
+    bytes: Bytes,
+}
+
+struct Elements<T>(Vec<T>);
+
+impl<T: Element> AsRef<[u8]> for Elements<T> {
+    fn as_ref(&self) -> &[u8] {
+        bytemuck::cast_slice(&self.0)
+    }
+}
+
+impl Array {
+    /// Takes `values` without copying them.
+    pub fn new<T: Element>(shape: &[usize], values: Vec<T>) -> Result<Self> {
+        Self::from_bytes(
+            Type::new(T::DTYPE, shape),
+            Bytes::from_owner(Elements(values)),
+        )
+    }
+
+    /// Takes little-endian bytes, such as part of a mapped file. Only misaligned ones are copied.
+    pub fn from_bytes(ty: Type, bytes: impl Into<Bytes>) -> Result<Self> {
+        let mut bytes: Bytes = bytes.into();
+        ty.validate()?;
+        require!(ty.is_static(), "data needs a fixed shape, not {ty}");
+        require!(
+            bytes.len() == ty.bytes(),
+            "{ty} takes {} bytes, but {} were given",
+            ty.bytes(),
+            bytes.len()
+        );
+        if !bytes.as_ptr().addr().is_multiple_of(ty.dtype.bytes(1)) {
+            let words = bytemuck::pod_collect_to_vec::<u8, u64>(&bytes);
+            bytes = Bytes::from_owner(Elements(words)).slice(..bytes.len());
+        }
+        Ok(Self { ty, bytes })
+    }
+
+    /// An array of rank 0 that holds `value`, cast to `dtype`.
+    pub fn scalar(dtype: DataType, value: impl Into<Number>) -> Self {
+        Self::from_bytes(Type::scalar(dtype), value.into().to_bytes(dtype))
+            .expect("one element fits a scalar")
+    }
+
+    /// The type, which is always static.
+    pub fn ty(&self) -> &Type {
+        &self.ty
+    }
+
+    /// The element type.
+    pub fn dtype(&self) -> DataType {
+        self.ty.dtype
+    }
+
+    /// The little-endian bytes.
+    pub fn bytes(&self) -> &Bytes {
+        &self.bytes
+    }
+
+    /// The elements, if they are of type `T`.
+    pub fn values<T: Element>(&self) -> Result<&[T]> {
+        require!(
+            self.dtype() == T::DTYPE,
+            "the array is {}, not {}",
+            self.ty,
+            T::DTYPE
+        );
+        Ok(if self.bytes.is_empty() {
+            &[]
+        } else {
+            bytemuck::cast_slice(&self.bytes)
+        })
+    }
+
+    /// The same data under another shape.
+    pub fn reshape(&self, shape: &[usize]) -> Result<Self> {
+        let ty = self.ty.with_shape(shape);
+        require!(
+            ty.count() == self.ty.count(),
+            "cannot reshape {} to {shape:?}",
+            self.ty
+        );
+        Self::from_bytes(ty, self.bytes.clone())
+    }
+
+    /// Each element, exactly. For small arrays: bulk conversion belongs to the kernels.
+    pub fn numbers(&self) -> impl ExactSizeIterator<Item = Number> {
+        (0..self.ty.count()).map(|index| self.number(index))
+    }
+
+    fn number(&self, index: usize) -> Number {
+        fn at<T: Element>(bytes: &[u8], index: usize) -> T {
+            bytemuck::cast_slice(bytes)[index]
+        }
+        let bytes = &self.bytes[..];
+        let high_nibble = || bytes[index / 2] << (4 * (1 - index % 2));
+        match self.dtype() {
+            DataType::F32 => at::<f32>(bytes, index).into(),
+            DataType::F16 => at::<f16>(bytes, index).to_f32().into(),
+            DataType::Bf16 => at::<bf16>(bytes, index).to_f32().into(),
+            DataType::I64 => at::<i64>(bytes, index).into(),
+            DataType::U64 => at::<u64>(bytes, index).into(),
+            DataType::I32 => at::<i32>(bytes, index).into(),
+            DataType::U32 => at::<u32>(bytes, index).into(),
+            DataType::I8 => Number::Int(at::<i8>(bytes, index).into()),
+            DataType::U8 => Number::Int(bytes[index].into()),
+            DataType::I4 => Number::Int((high_nibble() as i8 >> 4).into()),
+            DataType::U4 => Number::Int((high_nibble() >> 4).into()),
+        }
+    }
+}
+
+impl fmt::Debug for Array {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let first: Vec<String> = self.numbers().take(8).map(String::from).collect();
+        let more = if self.ty.count() > first.len() {
+            ", ..."
+        } else {
+            ""
+        };
+        write!(f, "{} {{{}{more}}}", self.ty, first.join(", "))
+    }
+}
