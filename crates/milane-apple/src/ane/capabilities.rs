@@ -52,6 +52,14 @@ pub enum Feature {
     ReduceMean,
     /// `tile`.
     Tile,
+    /// `pad` with a constant, on height and width.
+    Pad,
+    /// `conv` with a window, strides, padding and groups. Safe: 1x1.
+    Convolution,
+    /// `max_pool` and `avg_pool`.
+    Pool,
+    /// int8 activations, through `quantize` and `dequantize`.
+    Quantized,
     /// int8 weights through `constexpr_affine_dequantize`.
     AffineWeights,
     /// int8 weights through `constexpr_blockwise_shift_scale`.

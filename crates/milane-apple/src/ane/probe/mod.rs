@@ -7,6 +7,7 @@ mod programs;
 mod store;
 mod timing;
 mod trial;
+mod windows;
 
 use std::fmt;
 
@@ -167,7 +168,7 @@ impl Report {
     }
 }
 
-/// Runs every probe in this process, which suits a simulator. It spends about 35 compiles.
+/// Runs every probe in this process, which suits a simulator. It spends about 40 compiles.
 pub fn run(driver: &dyn Driver) -> Report {
     Report::gather(driver.device().clone(), Route::default(), |probe| {
         probe.run(driver)

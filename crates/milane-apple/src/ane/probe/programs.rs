@@ -7,6 +7,7 @@ use milane_mil::{
 use super::{
     Basic, Failure,
     trial::{Array, Shape, Trial, load},
+    windows,
 };
 use crate::ane::{Feature, driver::Driver};
 
@@ -27,7 +28,7 @@ pub(super) const BASICS: [(Basic, Run); 4] = [
     (Basic::CoreOps, core_ops),
 ];
 
-pub(super) const FEATURES: [(Feature, Run); 29] = [
+pub(super) const FEATURES: [(Feature, Run); 33] = [
     (Feature::AnyWidth, |d| {
         transposed(d, [3, 17, 33]).and_then(|()| transposed(d, [5, 1, 32]))
     }),
@@ -76,6 +77,10 @@ pub(super) const FEATURES: [(Feature, Run); 29] = [
     (Feature::Select, select),
     (Feature::ReduceMean, reduce_mean),
     (Feature::Tile, tile),
+    (Feature::Pad, windows::pad),
+    (Feature::Convolution, windows::convolution),
+    (Feature::Pool, windows::pool),
+    (Feature::Quantized, quantized),
     (Feature::AffineWeights, |d| int8_weights(d, false)),
     (Feature::BlockwiseWeights, |d| int8_weights(d, true)),
     (Feature::AnySoftmaxLength, softmax_of_96),
@@ -205,6 +210,20 @@ fn int8_weights(driver: &dyn Driver, blockwise: bool) -> Verdict {
         } else {
             b.affine_dequantize(data, Tensor::f16_from_f32([32], &scales)?, 0)
         }
+    })
+}
+
+/// Two convolutions with int8 between them. The sums are whole steps, so that no rounding is in doubt.
+fn quantized(driver: &dyn Driver) -> Verdict {
+    let x = Array::noise(SMALL, -100.0, 100.0).map(|steps| steps.round() / 32.0);
+    let y = x.map(|x| (2.0 * x).clamp(-4.0, 127.0 / 32.0) * 2.0);
+    let doubling = Array::from_fn([1, 32, 32], |[_, o, i]| if o == i { 2.0 } else { 0.0 });
+    Trial::new(x, y).run(driver, |b, x| {
+        let weight = b.constant(Tensor::f16_from_f32([32, 32, 1, 1], &doubling.values)?);
+        let doubled = b.conv(x, weight, None, Window::default())?;
+        let steps = b.quantize(doubled, 1.0 / 32.0)?;
+        let clamped = b.dequantize(steps, 1.0 / 32.0)?;
+        b.conv(clamped, weight, None, Window::default())
     })
 }
 
