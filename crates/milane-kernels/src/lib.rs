@@ -8,7 +8,9 @@ mod aligned;
 mod arithmetic;
 mod convert;
 mod elementwise;
+mod floats;
 mod isa;
+pub mod matmul;
 mod movement;
 mod pool;
 mod reduce;
@@ -21,6 +23,7 @@ pub use convert::{
     Element, Number, Rows, convert, convert_rows, convert_rows_measured, convert_slice,
 };
 pub use elementwise::{Binary, Chain, ChainBuilder, Unary, Value};
+pub use floats::{Floats, FloatsMut, Matrix, MatrixMut};
 pub use half::{bf16, f16};
 pub use isa::Isa;
 pub use movement::{Border, ElementIndex, Pad, Scatter, SliceIndex, StridedCopy, Triangular};

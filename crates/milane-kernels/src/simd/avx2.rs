@@ -31,10 +31,11 @@ impl Avx2 {
     }
 }
 
-operators!(Avx2: Add add _mm256_add_ps, Sub sub _mm256_sub_ps, Mul mul _mm256_mul_ps, Div div _mm256_div_ps);
+operators!([] Avx2: Add add _mm256_add_ps, Sub sub _mm256_sub_ps, Mul mul _mm256_mul_ps, Div div _mm256_div_ps);
 
 impl Vector for Avx2 {
     const LANES: usize = 8;
+    const REGISTERS: usize = 16;
     type Mask = __m256;
 
     #[inline(always)]
@@ -72,6 +73,10 @@ impl Vector for Avx2 {
             let [low, high] = self.shift_right(16).halves();
             let halves = _mm_packus_epi32(_mm_castps_si128(low), _mm_castps_si128(high));
             _mm_storeu_si128(to[..8].as_mut_ptr().cast(), halves);
+        }
+        fn concatenate_bf16(self, next: Self) -> Self {
+            let packed = _mm256_packus_epi32(self.round_to_bf16().shift_right(16).bits(), next.round_to_bf16().shift_right(16).bits());
+            Self::from_bits(_mm256_permute4x64_epi64::<0b11_01_10_00>(packed))
         }
         fn store_f16(self, to: &mut [f16]) {
             _mm_storeu_si128(to[..8].as_mut_ptr().cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self.0));

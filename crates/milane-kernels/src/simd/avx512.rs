@@ -1,15 +1,18 @@
 //! Sixteen lanes of AVX-512.
 
-use std::arch::x86_64::*;
+use std::{arch::x86_64::*, mem::transmute};
 
 use half::{bf16, f16};
 
 use super::{MAX_LANES, Vector, methods, operators};
 
+/// With `BF16`, rounding to bf16 takes one instruction, which flushes subnormals to zero.
 #[derive(Clone, Copy)]
-pub(crate) struct Avx512(pub(crate) __m512);
+pub(crate) struct Avx512<const BF16: bool = false>(pub(crate) __m512);
 
-impl Avx512 {
+pub(crate) type Avx512Bf16 = Avx512<true>;
+
+impl<const BF16: bool> Avx512<BF16> {
     /// Compiles `work` with this type's instructions.
     #[inline(always)]
     pub(crate) fn enable<R>(work: impl FnOnce() -> R) -> R {
@@ -17,8 +20,18 @@ impl Avx512 {
         fn enabled<R>(work: impl FnOnce() -> R) -> R {
             work()
         }
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512bf16")]
+        fn enabled_with_bf16<R>(work: impl FnOnce() -> R) -> R {
+            work()
+        }
         // SAFETY: the type is only used on a CPU that has its instructions.
-        unsafe { enabled(work) }
+        unsafe {
+            if BF16 {
+                enabled_with_bf16(work)
+            } else {
+                enabled(work)
+            }
+        }
     }
 
     methods! {
@@ -27,16 +40,28 @@ impl Avx512 {
     }
 }
 
+#[rustfmt::skip]
+const UPPER_HALVES: [u16; 32] = [
+    1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31,
+    33, 35, 37, 39, 41, 43, 45, 47, 49, 51, 53, 55, 57, 59, 61, 63,
+];
+#[rustfmt::skip]
+const INTERLEAVED: [u16; 32] = [
+    0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23,
+    8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31,
+];
+
 /// The first `count` lanes, for `count` under 16.
 #[inline(always)]
 fn first_lanes(count: usize) -> __mmask16 {
     (1 << count) - 1
 }
 
-operators!(Avx512: Add add _mm512_add_ps, Sub sub _mm512_sub_ps, Mul mul _mm512_mul_ps, Div div _mm512_div_ps);
+operators!([const BF16: bool] Avx512<BF16>: Add add _mm512_add_ps, Sub sub _mm512_sub_ps, Mul mul _mm512_mul_ps, Div div _mm512_div_ps);
 
-impl Vector for Avx512 {
+impl<const BF16: bool> Vector for Avx512<BF16> {
     const LANES: usize = 16;
+    const REGISTERS: usize = 32;
     type Mask = __mmask16;
 
     #[inline(always)]
@@ -75,6 +100,25 @@ impl Vector for Avx512 {
         fn store_upper_halves(self, to: &mut [bf16]) {
             let halves = _mm512_cvtepi32_epi16(self.shift_right(16).bits());
             _mm256_storeu_si256(to[..16].as_mut_ptr().cast(), halves);
+        }
+        fn store_bf16(self, to: &mut [bf16]) {
+            if !BF16 {
+                return self.round_to_bf16().store_upper_halves(to);
+            }
+            to[..16].as_mut_ptr().cast::<__m256bh>().write_unaligned(_mm512_cvtneps_pbh(self.0));
+        }
+        fn concatenate_bf16(self, next: Self) -> Self {
+            if BF16 {
+                return Self(transmute::<__m512bh, __m512>(_mm512_cvtne2ps_pbh(next.0, self.0)));
+            }
+            let upper_halves = transmute::<[u16; 32], __m512i>(UPPER_HALVES);
+            Self::from_bits(_mm512_permutex2var_epi16(self.round_to_bf16().bits(), upper_halves, next.round_to_bf16().bits()))
+        }
+        fn interleave_bf16(self, odd: Self) -> Self {
+            if !BF16 {
+                return self.round_to_bf16().shift_right(16).or(odd.round_to_bf16());
+            }
+            Self::from_bits(_mm512_permutexvar_epi16(transmute::<[u16; 32], __m512i>(INTERLEAVED), self.concatenate_bf16(odd).bits()))
         }
         fn store_f16(self, to: &mut [f16]) {
             let halves = _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self.0);

@@ -23,14 +23,25 @@ use half::{bf16, f16};
 pub(crate) use neon::Neon;
 pub(crate) use scalar::Scalar;
 #[cfg(target_arch = "x86_64")]
-pub(crate) use {avx2::Avx2, avx512::Avx512};
+pub(crate) use {
+    avx2::Avx2,
+    avx512::{Avx512, Avx512Bf16},
+};
 
 /// The most lanes that any [`Vector`] has.
 pub const MAX_LANES: usize = 16;
 
 /// Evaluates an expression with the current instruction set enabled. In `dispatch!(V => f::<V>(x))`
 /// the type `V` is that set's [`Vector`]; `dispatch!(expression)` names no type.
+/// `dispatch!(bf16 V => ..)` adds a copy for CPUs that round to bf16 in one instruction.
 macro_rules! dispatch {
+    (bf16 $vector:ident => $body:expr) => {
+        match $crate::Isa::current() {
+            #[cfg(target_arch = "x86_64")]
+            $crate::Isa::Avx512Bf16 => $crate::simd::dispatch!(@with Avx512Bf16, $vector, $body),
+            _ => $crate::simd::dispatch!($vector => $body),
+        }
+    };
     ($vector:ident => $body:expr) => {
         match $crate::Isa::current() {
             #[cfg(target_arch = "x86_64")]
@@ -70,6 +81,8 @@ pub trait Vector:
 {
     /// How many lanes: 4, 8 or 16.
     const LANES: usize;
+    /// How many such registers the CPU has.
+    const REGISTERS: usize;
     /// One truth value for each lane.
     type Mask: Copy;
 
@@ -93,6 +106,8 @@ pub trait Vector:
     fn store_upper_halves(self, to: &mut [bf16]);
     /// Rounds to nearest even into the first `LANES` values.
     fn store_f16(self, to: &mut [f16]);
+    /// The bits of `2 * LANES` bf16 values: these lanes, rounded, and then `next`'s.
+    fn concatenate_bf16(self, next: Self) -> Self;
 
     /// `self * factor + addend`, with one rounding where the CPU has that.
     fn mul_add(self, factor: Self, addend: Self) -> Self;
@@ -207,6 +222,12 @@ pub trait Vector:
         self.round_to_bf16().store_upper_halves(to);
     }
 
+    /// In each lane, the bits of two bf16 values: this lane, rounded, and then `odd`'s.
+    #[inline(always)]
+    fn interleave_bf16(self, odd: Self) -> Self {
+        self.round_to_bf16().shift_right(16).or(odd.round_to_bf16())
+    }
+
     /// `self * 2^exponent`, for whole exponents from -252 to 254.
     #[inline(always)]
     fn scale_by_power_of_two(self, exponent: Self) -> Self {
@@ -215,6 +236,41 @@ pub trait Vector:
         let bias = Self::splat(8_388_608.0 + 127.0);
         let half = (exponent * Self::splat(0.5)).floor();
         self * (half + bias).shift_left(23) * (exponent - half + bias).shift_left(23)
+    }
+}
+
+/// Asks for the cache line at `address`, which need not be valid, to be brought near: into the
+/// first-level cache if `NEAREST`, else into the second.
+#[inline(always)]
+pub(crate) fn prefetch<const NEAREST: bool>(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and every x86-64 CPU has it.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
+        if NEAREST {
+            _mm_prefetch::<_MM_HINT_T0>(address.cast())
+        } else {
+            _mm_prefetch::<_MM_HINT_T1>(address.cast())
+        }
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults, and changes nothing that a program can see.
+    unsafe {
+        use std::arch::asm;
+        if NEAREST {
+            asm!("prfm pldl1keep, [{}]", in(reg) address.addr(), options(nomem, nostack, preserves_flags));
+        } else {
+            asm!("prfm pldl2keep, [{}]", in(reg) address.addr(), options(nomem, nostack, preserves_flags));
+        }
+    }
+    let _ = address;
+}
+
+/// Asks for `len` bytes from `start` to be brought into the second-level cache.
+#[inline(always)]
+pub(crate) fn prefetch_bytes(start: *const u8, len: usize) {
+    for offset in (0..len).step_by(64) {
+        prefetch::<false>(start.wrapping_add(offset));
     }
 }
 
@@ -237,24 +293,28 @@ pub fn map_in_place<V: Vector>(data: &mut [f32], f: impl Fn(V) -> V) {
 
 /// Implements the arithmetic operators of a one-field vector type from its intrinsics.
 macro_rules! operators {
-    ($type:ident: $($trait:ident $method:ident $intrinsic:path),*) => {
-        $(impl std::ops::$trait for $type {
+    ([$($generics:tt)*] $type:ty: $($rest:tt)*) => {
+        operators!(@all [$($generics)*] $type: $($rest)*);
+    };
+    (@all $generics:tt $type:ty: $($trait:ident $method:ident $intrinsic:path),*) => {
+        $(operators!(@binary $generics $type: $trait $method $intrinsic);)*
+        operators!(@negate $generics $type);
+    };
+    (@binary [$($generics:tt)*] $type:ty: $trait:ident $method:ident $intrinsic:path) => {
+        impl<$($generics)*> std::ops::$trait for $type {
             type Output = Self;
 
-            #[inline(always)]
-            fn $method(self, other: Self) -> Self {
-                // SAFETY: the type is only used on a CPU that has its instructions.
-                #[allow(unused_unsafe)]
-                Self(unsafe { $intrinsic(self.0, other.0) })
+            methods! {
+                fn $method(self, other: Self) -> Self { Self($intrinsic(self.0, other.0)) }
             }
-        })*
-
-        impl std::ops::Neg for $type {
+        }
+    };
+    (@negate [$($generics:tt)*] $type:ty) => {
+        impl<$($generics)*> std::ops::Neg for $type {
             type Output = Self;
 
-            #[inline(always)]
-            fn neg(self) -> Self {
-                self.xor(Self::splat(-0.0))
+            methods! {
+                fn neg(self) -> Self { self.xor(Self::splat(-0.0)) }
             }
         }
     };

@@ -22,10 +22,11 @@ impl Neon {
     }
 }
 
-operators!(Neon: Add add vaddq_f32, Sub sub vsubq_f32, Mul mul vmulq_f32, Div div vdivq_f32);
+operators!([] Neon: Add add vaddq_f32, Sub sub vsubq_f32, Mul mul vmulq_f32, Div div vdivq_f32);
 
 impl Vector for Neon {
     const LANES: usize = 4;
+    const REGISTERS: usize = 32;
     type Mask = uint32x4_t;
 
     #[inline(always)]
@@ -45,6 +46,10 @@ impl Vector for Neon {
         fn load_bf16(from: &[bf16]) -> Self { Self::from_bits(vshll_n_u16::<16>(vld1_u16(from[..4].as_ptr().cast()))) }
         fn load_f16(from: &[f16]) -> Self { Self(vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from[..4].as_ptr().cast())))) }
         fn store_upper_halves(self, to: &mut [bf16]) { vst1_u16(to[..4].as_mut_ptr().cast(), vshrn_n_u32::<16>(self.bits())) }
+        fn concatenate_bf16(self, next: Self) -> Self {
+            let halves = vuzp2q_u16(vreinterpretq_u16_f32(self.round_to_bf16().0), vreinterpretq_u16_f32(next.round_to_bf16().0));
+            Self(vreinterpretq_f32_u16(halves))
+        }
         fn store_f16(self, to: &mut [f16]) { vst1_u16(to[..4].as_mut_ptr().cast(), vreinterpret_u16_f16(vcvt_f16_f32(self.0))) }
 
         fn mul_add(self, factor: Self, addend: Self) -> Self { Self(vfmaq_f32(addend.0, self.0, factor.0)) }

@@ -47,10 +47,11 @@ methods! {
     fn div(a: Lanes, b: Lanes) -> Lanes { lanes!(i => a[i] / b[i]) }
 }
 
-operators!(Scalar: Add add add, Sub sub sub, Mul mul mul, Div div div);
+operators!([] Scalar: Add add add, Sub sub sub, Mul mul mul, Div div div);
 
 impl Vector for Scalar {
     const LANES: usize = 4;
+    const REGISTERS: usize = 16;
     type Mask = [bool; 4];
 
     #[inline(always)]
@@ -71,6 +72,12 @@ impl Vector for Scalar {
         fn load_f16(from: &[f16]) -> Self { Self(from_fn(|i| from[i].to_f32())) }
         fn store_upper_halves(self, to: &mut [bf16]) {
             to[..4].copy_from_slice(&lanes!(i => bf16::from_bits((self.bits()[i] >> 16) as u16)));
+        }
+        fn concatenate_bf16(self, next: Self) -> Self {
+            let mut halves = [bf16::ZERO; 8];
+            self.store_bf16(&mut halves);
+            next.store_bf16(&mut halves[4..]);
+            Self(bytemuck::cast(halves))
         }
         fn store_f16(self, to: &mut [f16]) { to[..4].copy_from_slice(&self.0.map(f16::from_f32)) }
 

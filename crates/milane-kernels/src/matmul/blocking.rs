@@ -1,0 +1,376 @@
+//! Cuts a product into blocks for the caches and tasks for the threads.
+//!
+//! A group of `b`'s panels stays in a core's second-level cache while the rows of `a` stream past
+//! it, and the next group is fetched meanwhile. Each sum is made by one task in one order, and the
+//! depth is cut by shape alone, so the bits do not depend on the threads.
+
+use std::{mem::MaybeUninit, ops::Range};
+
+use super::{
+    Activation, Epilogue, Packed, Panels, Product, Residual, Rhs,
+    epilogue::Addend,
+    lhs::Rows,
+    tile::{self, Kernel, MAX_COLUMNS, ROWS, Tile},
+};
+use crate::{FloatsMut, Isa, Matrix, MatrixMut, Pool, simd, with_scratch};
+
+/// The most bytes of one column of `b` in a block, which bounds a panel.
+const COLUMN_BYTES: usize = 6 << 10;
+/// The bytes of `b` in a group of panels, for each lane: CPUs with wider vectors have more cache.
+const GROUP_BYTES_PER_LANE: usize = 16 << 10;
+/// The bytes of `a`, and of `b` when the product packs it, that are kept in the last-level cache.
+const ROWS_BYTES: usize = 2 << 20;
+const SLAB_BYTES: usize = 8 << 20;
+/// The most f32 sums kept aside for an output of a narrower type.
+const PARTIAL_SUMS: usize = 1 << 20;
+const TILES_PER_TASK: usize = 8;
+const TASKS_PER_THREAD: usize = 8;
+/// Outputs with more elements than this are unlikely to be in a near cache already.
+const COLD_OUTPUT: usize = 1 << 16;
+/// The [`work`] under which other threads cost more than they save.
+pub(super) const PARALLEL_WORK: usize = 1 << 19;
+
+/// Multiplications, with the reading of `b` counted as some more rows.
+pub(super) fn work(m: usize, k: usize, n: usize) -> usize {
+    (m + 16).saturating_mul(k).saturating_mul(n.max(16))
+}
+
+/// Cuts `0..len` into equal pieces of about `most` or fewer, which start at multiples of `grain`.
+/// There is always a piece, if only an empty one.
+fn pieces(
+    len: usize,
+    most: usize,
+    grain: usize,
+) -> impl ExactSizeIterator<Item = Range<usize>> + Clone {
+    let size = if len <= most {
+        len.max(1)
+    } else {
+        len.div_ceil(len.div_ceil(most.max(1)))
+            .next_multiple_of(grain)
+    };
+    (0..len.div_ceil(size).max(1)).map(move |index| index * size..len.min((index + 1) * size))
+}
+
+pub(super) fn run(product: &Product, pool: &Pool, mut out: MatrixMut) {
+    let (m, (k, n)) = (out.rows, product.b.shape());
+    let format = match &product.b {
+        Rhs::Matrix(_) => product.precision.format(),
+        Rhs::Packed(packed) => {
+            packed.layout.check_isa();
+            packed.layout.format
+        }
+    };
+    let kernel = Kernel::new(format, product.precision);
+    let pool = if work(m, k, n) < PARALLEL_WORK {
+        Pool::serial()
+    } else {
+        pool
+    };
+    let most_depth = COLUMN_BYTES / format.step_bytes() * format.step();
+    let depths = pieces(k, most_depth, product.a.depth_grain(&kernel));
+    let job = Job {
+        product,
+        kernel,
+        pool,
+    };
+    if depths.len() == 1 || out.as_f32().is_some() {
+        let last = depths.len() - 1;
+        for (index, depth) in depths.enumerate() {
+            let mut epilogue = product.epilogue;
+            if index > 0 {
+                (epilogue.bias, epilogue.residual) = (None, Residual::Output);
+            }
+            if index < last {
+                epilogue.activation = Activation::Identity;
+            }
+            job.run_depth(0..m, depth, &epilogue, &mut out);
+        }
+        return;
+    }
+    // A narrow output must not round the sums between blocks of the depth.
+    for rows in pieces(m, (PARTIAL_SUMS / n).max(256), ROWS) {
+        with_scratch(rows.len() * n, |sums: &mut [f32]| {
+            for (index, depth) in depths.clone().enumerate() {
+                let mut sums = MatrixMut::new(FloatsMut::F32(sums), rows.len(), n);
+                let epilogue = Epilogue::scaled(product.epilogue.scale, index > 0);
+                job.run_depth(rows.clone(), depth, &epilogue, &mut sums);
+            }
+            let epilogue = product.epilogue.block(rows.clone(), 0..n);
+            finish(pool, &epilogue, sums, out.block(rows.clone(), 0..n));
+        });
+    }
+}
+
+/// Applies all of `epilogue` but its scale to `sums`, which have the shape of `out`.
+pub(super) fn finish(pool: &Pool, epilogue: &Epilogue, sums: &[f32], out: MatrixMut) {
+    let n = out.columns;
+    pool.for_ranges(out.rows, COLD_OUTPUT / 4 / n, |rows| {
+        // SAFETY: the tasks' rows do not overlap.
+        let mut out = unsafe { out.share(rows.clone(), 0..n) };
+        epilogue
+            .block(rows.clone(), 0..n)
+            .finish(&sums[rows.start * n..], n, &mut out);
+    });
+}
+
+struct Job<'a> {
+    product: &'a Product<'a>,
+    kernel: Kernel,
+    pool: &'a Pool,
+}
+
+impl Job<'_> {
+    /// Multiplies one block of the depth for `rows` of `a`, which are all the rows of `out`.
+    fn run_depth(
+        &self,
+        rows: Range<usize>,
+        depth: Range<usize>,
+        epilogue: &Epilogue,
+        out: &mut MatrixMut,
+    ) {
+        let (m, n) = (out.rows, out.columns);
+        let matrix: &Matrix = match &self.product.b {
+            Rhs::Packed(packed) => {
+                return self.run_packed(
+                    rows,
+                    depth.clone(),
+                    packed.block(depth, 0..n),
+                    epilogue,
+                    out,
+                );
+            }
+            Rhs::Matrix(matrix) => matrix,
+        };
+        let format = self.kernel.format;
+        let column_bytes = depth.len().div_ceil(format.step()).max(1) * format.step_bytes();
+        // With few rows, packing is most of the work, and is best kept in the nearer caches.
+        let slab_bytes = if m <= 4 * ROWS {
+            ROWS_BYTES / 8 * self.pool.threads()
+        } else {
+            SLAB_BYTES
+        };
+        for columns in pieces(n, slab_bytes / column_bytes, MAX_COLUMNS) {
+            let layout = Panels::tiled(format, depth.len(), columns.len());
+            with_scratch(layout.bytes(), |bytes: &mut [u8]| {
+                layout.pack(
+                    self.pool,
+                    matrix.block(depth.clone(), columns.clone()),
+                    bytes,
+                );
+                let epilogue = epilogue.block(0..m, columns.clone());
+                self.run_packed(
+                    rows.clone(),
+                    depth.clone(),
+                    layout.view(bytes),
+                    &epilogue,
+                    &mut out.block(0..m, columns.clone()),
+                );
+            });
+        }
+    }
+
+    fn run_packed(
+        &self,
+        rows: Range<usize>,
+        depth: Range<usize>,
+        b: Packed,
+        epilogue: &Epilogue,
+        out: &mut MatrixMut,
+    ) {
+        let (m, n, out) = (out.rows, out.columns, &*out);
+        let format = self.kernel.format;
+        let steps = depth.len().div_ceil(format.step()).max(1);
+        let (lanes, width) = tile::lanes_and_columns(Isa::current());
+        let group =
+            (GROUP_BYTES_PER_LANE * lanes / (steps * format.step_bytes() * width)).max(1) * width;
+        let run_rows = |pool: &Pool, part: Range<usize>| {
+            let of_a = rows.start + part.start..rows.start + part.end;
+            self.product
+                .a
+                .with_rows(pool, &self.kernel, of_a, depth.clone(), &mut |a| {
+                    Block {
+                        kernel: self.kernel,
+                        a,
+                        b,
+                        epilogue: epilogue.block(part.clone(), 0..n),
+                        // SAFETY: each part of the rows is run once.
+                        out: unsafe { out.share(part.clone(), 0..n) },
+                        lanes,
+                        width,
+                        cold_output: m * n > COLD_OUTPUT,
+                    }
+                    .run(pool, group);
+                });
+        };
+        let task_rows = TILES_PER_TASK * ROWS;
+        if n <= 2 * group && m >= task_rows * 2 * self.pool.threads() {
+            // All of `b` fits each core's cache, so each task converts just the rows that it uses.
+            self.pool.run(m.div_ceil(task_rows), |task| {
+                run_rows(
+                    Pool::serial(),
+                    task * task_rows..m.min((task + 1) * task_rows),
+                );
+            });
+        } else {
+            for part in pieces(m, ROWS_BYTES / (steps * self.kernel.row_step()), task_rows) {
+                run_rows(self.pool, part);
+            }
+        }
+    }
+}
+
+/// A product whose operands are both in the kernel's form.
+struct Block<'a> {
+    kernel: Kernel,
+    a: Rows<'a>,
+    b: Packed<'a>,
+    epilogue: Epilogue<'a>,
+    out: MatrixMut<'a>,
+    lanes: usize,
+    width: usize,
+    cold_output: bool,
+}
+
+impl Block<'_> {
+    /// Runs every tile, in groups of at most `group` columns.
+    fn run(&self, pool: &Pool, group: usize) {
+        let (tiles, panels) = (
+            self.out.rows.div_ceil(ROWS),
+            self.out.columns.div_ceil(self.width),
+        );
+        let wanted = if pool.threads() == 1 {
+            1
+        } else {
+            pool.threads() * TASKS_PER_THREAD
+        };
+        let mut row_tasks = if wanted == 1 {
+            1
+        } else {
+            tiles.div_ceil(TILES_PER_TASK)
+        };
+        let groups = panels
+            .div_ceil(group / self.width)
+            .max(wanted.div_ceil(row_tasks))
+            .min(panels);
+        row_tasks = row_tasks.max(wanted / 2 / groups).min(tiles);
+        // A thread's consecutive tasks share their columns.
+        pool.run(groups * row_tasks, |task| {
+            let cut = |len: usize, parts: usize, index: usize| {
+                index * len / parts..(index + 1) * len / parts
+            };
+            self.run_tiles(
+                cut(tiles, row_tasks, task % row_tasks),
+                cut(panels, groups, task / row_tasks),
+            );
+        });
+    }
+
+    fn run_tiles(&self, tiles: Range<usize>, panels: Range<usize>) {
+        let (m, n) = (self.out.rows, self.out.columns);
+        let addend = self.epilogue.only_addend(&self.out);
+        let steps = self.a.steps * self.a.taps.len();
+        let (first, full_step) = self.b.panel(panels.start * self.width);
+        let last = self.b.panel((panels.end - 1) * self.width);
+        let panel_bytes = match panels.len() {
+            1 => self.b.panel((panels.end * self.width).min(n - 1)).0.addr() - first.addr(),
+            count => (last.0.addr() - first.addr()) / (count - 1),
+        };
+        // Between them, the tiles of one panel fetch its counterpart in the next group.
+        let is_last_group = panels.end * self.width >= n;
+        let ahead_step = if is_last_group {
+            0
+        } else {
+            full_step.div_ceil(m.div_ceil(ROWS)).min(64)
+        };
+        let ahead_group = if is_last_group {
+            0
+        } else {
+            panels.len() * panel_bytes
+        };
+        let mut tile = Tile {
+            rows: 0,
+            vectors: 0,
+            a: [first; ROWS],
+            taps: self.a.taps,
+            tap_unit: self.a.unit,
+            steps: self.a.steps,
+            b: first,
+            b_step: full_step,
+            ahead: first,
+            ahead_step,
+            scale: self.epilogue.scale,
+            addend: std::ptr::null(),
+            addend_stride: 0,
+            out: std::ptr::null_mut(),
+            out_stride: 0,
+        };
+        for index in tiles {
+            let rows = index * ROWS..m.min((index + 1) * ROWS);
+            tile.rows = rows.len();
+            for (pointer, row) in tile.a.iter_mut().zip(rows.clone()) {
+                *pointer = self.a.row(row);
+            }
+            for panel in panels.clone() {
+                let columns = panel * self.width..n.min((panel + 1) * self.width);
+                tile.vectors = (columns.len() + self.lanes - 1) >> self.lanes.trailing_zeros();
+                tile.b = first.wrapping_add((panel - panels.start) * panel_bytes);
+                tile.b_step = if panel + 1 == panels.end {
+                    last.1
+                } else {
+                    full_step
+                };
+                tile.ahead = tile
+                    .b
+                    .wrapping_add(ahead_group + index * ahead_step * steps);
+                self.run_tile(&mut tile, addend, rows.clone(), columns);
+            }
+        }
+    }
+
+    /// Runs a tile whose factors are set, straight into the output if the kernel can finish it.
+    #[inline(always)]
+    fn run_tile(
+        &self,
+        tile: &mut Tile,
+        addend: Option<Addend>,
+        rows: Range<usize>,
+        columns: Range<usize>,
+    ) {
+        // SAFETY: each tile is run once.
+        let mut out = unsafe { self.out.share(rows.clone(), columns.clone()) };
+        if self.cold_output {
+            let (start, size) = out.raw();
+            for row in 0..rows.len() {
+                simd::prefetch_bytes(
+                    start.wrapping_add(row * out.stride * size),
+                    columns.len() * size,
+                );
+            }
+        }
+        let mut sums = Sums(MaybeUninit::uninit());
+        let direct = addend
+            .zip(out.as_f32())
+            .filter(|_| columns.len() == tile.vectors * self.lanes);
+        let (addend, target) = direct.unwrap_or((Addend::zeros(), sums.0.as_mut_ptr().cast()));
+        (tile.addend, tile.addend_stride) = (addend.at(rows.start, columns.start), addend.stride);
+        tile.out = target;
+        tile.out_stride = if direct.is_some() {
+            out.stride
+        } else {
+            tile.vectors * self.lanes
+        };
+        // SAFETY: `a` and `b` hold these rows, vectors and steps in the kernel's form. The output
+        // and the addend hold whole vectors, or else the tile is written to `sums`.
+        unsafe { (self.kernel.run)(tile) };
+        if direct.is_none() {
+            // SAFETY: the kernel has just written that many.
+            let sums = unsafe { std::slice::from_raw_parts(target, tile.rows * tile.out_stride) };
+            self.epilogue
+                .block(rows, columns)
+                .finish(sums, tile.out_stride, &mut out);
+        }
+    }
+}
+
+#[repr(align(64))]
+struct Sums(MaybeUninit<[f32; ROWS * MAX_COLUMNS]>);

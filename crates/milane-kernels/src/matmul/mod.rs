@@ -1,0 +1,152 @@
+//! Matrix products: `out = activation(scale · a·b + bias + residual)`, summed in f32.
+//!
+//! A micro-kernel (`tile`) computes six rows of one panel of columns. It reads `a` along its rows,
+//! in place when the storage type suits, and `b` from `panels`, which weights keep between calls.
+//! `blocking` cuts the work for caches and threads, once for every kernel.
+
+#[cfg(any(target_vendor = "apple", test))]
+mod accelerate;
+mod blocking;
+mod epilogue;
+mod lhs;
+mod panels;
+mod tile;
+mod weight;
+mod words;
+
+pub use epilogue::{Activation, Epilogue, Residual};
+pub use lhs::{Lhs, Patches};
+pub use panels::{Format, Packed, Panels};
+pub use weight::WeightLayout;
+
+use crate::{FloatsMut, Matrix, MatrixMut, Pool};
+
+/// What the factors of a product are rounded to. Sums are always f32.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Precision {
+    /// No rounding.
+    #[default]
+    F32,
+    /// Both factors are rounded to bf16, unless `b` is already packed as f32.
+    Bf16,
+}
+
+impl Precision {
+    /// The format that a product packs `b` in.
+    pub fn format(self) -> Format {
+        match self {
+            Self::F32 => Format::F32,
+            Self::Bf16 => Format::Bf16,
+        }
+    }
+}
+
+/// The right factor, `[k, n]`.
+#[derive(Clone, Copy, Debug)]
+pub enum Rhs<'a> {
+    /// Packed by the product, a block at a time.
+    Matrix(Matrix<'a>),
+    /// Packed beforehand.
+    Packed(Packed<'a>),
+}
+
+impl<'a> From<Matrix<'a>> for Rhs<'a> {
+    fn from(matrix: Matrix<'a>) -> Self {
+        Self::Matrix(matrix)
+    }
+}
+
+impl<'a> From<Packed<'a>> for Rhs<'a> {
+    fn from(packed: Packed<'a>) -> Self {
+        Self::Packed(packed)
+    }
+}
+
+impl Rhs<'_> {
+    /// `(k, n)`.
+    pub fn shape(&self) -> (usize, usize) {
+        match self {
+            Self::Matrix(matrix) => (matrix.rows, matrix.columns),
+            Self::Packed(packed) => (packed.depth, packed.columns),
+        }
+    }
+}
+
+/// One product, ready to run.
+#[derive(Clone, Copy, Debug)]
+pub struct Product<'a> {
+    /// `[m, k]`.
+    pub a: Lhs<'a>,
+    /// `[k, n]`.
+    pub b: Rhs<'a>,
+    /// What the factors are rounded to.
+    pub precision: Precision,
+    /// What happens to each sum on its way out.
+    pub epilogue: Epilogue<'a>,
+}
+
+impl<'a> Product<'a> {
+    /// Plain `a·b`.
+    pub fn new(a: impl Into<Lhs<'a>>, b: impl Into<Rhs<'a>>, precision: Precision) -> Self {
+        Self {
+            a: a.into(),
+            b: b.into(),
+            precision,
+            epilogue: Epilogue::default(),
+        }
+    }
+
+    /// The same product with this epilogue.
+    pub fn with(self, epilogue: Epilogue<'a>) -> Self {
+        Self { epilogue, ..self }
+    }
+
+    /// Computes `out[m, n]`. Pass [`Pool::serial`] from inside another loop's task.
+    pub fn run(&self, pool: &Pool, out: MatrixMut) {
+        let ((m, k), (depth, n)) = (self.a.shape(), self.b.shape());
+        assert_eq!(
+            (m, k, n),
+            (out.rows, depth, out.columns),
+            "the factors' shapes disagree"
+        );
+        self.epilogue.check(m, n);
+        if m == 0 || n == 0 {
+            return;
+        }
+        #[cfg(target_vendor = "apple")]
+        if let Some(call) = accelerate::Call::new(self, &out) {
+            return call.run(pool, out);
+        }
+        blocking::run(self, pool, out);
+    }
+}
+
+/// Computes `count` products of one shape into consecutive matrices of `out`.
+pub fn batched<'a>(
+    pool: &Pool,
+    count: usize,
+    product: &(dyn Fn(usize) -> Product<'a> + Sync),
+    out: FloatsMut,
+) {
+    if out.as_floats().is_empty() {
+        return;
+    }
+    let first = product(0);
+    let ((m, k), n) = (first.a.shape(), first.b.shape().1);
+    let out = MatrixMut::new(out, count * m, n);
+    let run = |pool: &Pool, index: usize| {
+        // SAFETY: each index is run once, and has its own rows.
+        product(index).run(pool, unsafe { out.share(index * m..(index + 1) * m, 0..n) });
+    };
+    // Whole products are the better tasks, when they keep every thread busy or are too small to cut.
+    let plenty = count >= 4 * pool.threads() || count.is_multiple_of(pool.threads());
+    let work = blocking::work(m, k, n);
+    if plenty || work < blocking::PARALLEL_WORK {
+        let grain = blocking::PARALLEL_WORK / work.max(1);
+        pool.for_ranges(count, grain, |range| {
+            range.for_each(|index| run(Pool::serial(), index))
+        });
+    } else {
+        (0..count).for_each(|index| run(pool, index));
+    }
+}

@@ -1,0 +1,301 @@
+//! Micro-kernels: up to six rows by one panel of columns, summed in registers.
+//!
+//! A *step* is the depth that one 32-bit word of `b` holds: one f32, or two bf16. Each step loads
+//! the panel's words, broadcasts a word from each row of `a`, and multiplies all pairs.
+
+use super::{Format, Precision};
+use crate::{
+    Isa,
+    simd::{self, Vector, dispatch},
+};
+
+/// Rows in a full tile. With four vectors of columns, that fills 32 registers; with two, 16.
+pub(super) const ROWS: usize = 6;
+/// Columns in the widest tile of any instruction set.
+pub(super) const MAX_COLUMNS: usize = 64;
+
+/// The lanes in a vector and the columns in a full tile.
+pub(super) fn lanes_and_columns(isa: Isa) -> (usize, usize) {
+    match isa {
+        Isa::Scalar => (4, 8),
+        Isa::Avx2 => (8, 16),
+        Isa::Avx512 | Isa::Avx512Vnni | Isa::Avx512Bf16 => (16, 64),
+        Isa::Neon | Isa::NeonDot | Isa::NeonBf16 => (4, 16),
+    }
+}
+
+/// Where one tile's operands are. It computes `out = scale · a·b + addend`.
+pub(super) struct Tile<'a> {
+    pub rows: usize,
+    pub vectors: usize,
+    pub a: [*const u8; ROWS],
+    /// A row of `a` is one run of `steps` for each tap, that many times `tap_unit` bytes along.
+    pub taps: &'a [u32],
+    pub tap_unit: usize,
+    pub steps: usize,
+    pub b: *const u8,
+    pub b_step: usize,
+    /// Memory that a later tile needs, asked for a little at each step. It need not be valid.
+    pub ahead: *const u8,
+    pub ahead_step: usize,
+    pub scale: f32,
+    pub addend: *const f32,
+    pub addend_stride: usize,
+    pub out: *mut f32,
+    pub out_stride: usize,
+}
+
+/// How a kernel wants the rows of `a`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum RowType {
+    F32,
+    /// f32 values that bf16 can hold.
+    RoundedF32,
+    Bf16,
+}
+
+/// A micro-kernel and the operands that it takes.
+#[derive(Clone, Copy)]
+pub(super) struct Kernel {
+    pub row_type: RowType,
+    pub format: Format,
+    /// Safe to call when the tile's pointers are valid for its sizes.
+    pub run: unsafe fn(&Tile),
+}
+
+impl Kernel {
+    /// The current instruction set's kernel for `b` in `format`.
+    pub fn new(format: Format, precision: Precision) -> Self {
+        let (row_type, run): (_, unsafe fn(&Tile)) = match (format, precision, Isa::current()) {
+            (Format::F32, ..) => (RowType::F32, plain),
+            (Format::Bf16, Precision::F32, _) => (RowType::F32, widening),
+            #[cfg(target_arch = "x86_64")]
+            (Format::Bf16, _, Isa::Avx512Bf16) => (RowType::Bf16, native::run),
+            #[cfg(target_arch = "aarch64")]
+            (Format::Bf16, _, Isa::NeonBf16) => (RowType::Bf16, native::run),
+            (Format::Bf16, ..) => (RowType::RoundedF32, widening),
+        };
+        Self {
+            row_type,
+            format,
+            run,
+        }
+    }
+
+    /// The bytes of a row of `a` that one step reads.
+    pub fn row_step(&self) -> usize {
+        match self.row_type {
+            RowType::F32 | RowType::RoundedF32 => 4 * self.format.step(),
+            RowType::Bf16 => 4,
+        }
+    }
+}
+
+/// The arithmetic of a step.
+trait Dot<V: Vector> {
+    /// Words of a row of `a` in a step.
+    const PARTS: usize = 1;
+
+    /// What word `part` of `a` multiplies, out of a vector of `b`.
+    #[inline(always)]
+    fn part(b: V, _part: usize) -> V {
+        b
+    }
+
+    #[inline(always)]
+    fn accumulate(sum: V, a: V, b: V) -> V {
+        a.mul_add(b, sum)
+    }
+}
+
+struct Plain;
+
+impl<V: Vector> Dot<V> for Plain {}
+
+/// f32 rows against pairs of bf16, which a shift and a mask widen.
+struct Widening;
+
+impl<V: Vector> Dot<V> for Widening {
+    const PARTS: usize = 2;
+
+    #[inline(always)]
+    fn part(b: V, part: usize) -> V {
+        if part == 0 {
+            b.shift_left(16)
+        } else {
+            b.and(V::splat_bits(0xffff_0000))
+        }
+    }
+}
+
+unsafe fn plain(tile: &Tile) {
+    // SAFETY: the caller vouches for the tile.
+    dispatch!(V => unsafe { any_size::<V, Plain>(tile) });
+}
+
+unsafe fn widening(tile: &Tile) {
+    // SAFETY: the caller vouches for the tile.
+    dispatch!(V => unsafe { any_size::<V, Widening>(tile) });
+}
+
+#[cfg(target_arch = "x86_64")]
+mod native {
+    use std::{arch::x86_64::*, mem::transmute};
+
+    use super::{Dot, Tile, any_size};
+    use crate::simd::{Avx512, Avx512Bf16};
+
+    struct Pairs;
+
+    impl Dot<Avx512Bf16> for Pairs {
+        #[inline(always)]
+        fn accumulate(sum: Avx512Bf16, a: Avx512Bf16, b: Avx512Bf16) -> Avx512Bf16 {
+            // SAFETY: only `run` reaches this, on a CPU with the instruction. Any bits are valid.
+            unsafe {
+                let (a, b) = (
+                    transmute::<__m512, __m512bh>(a.0),
+                    transmute::<__m512, __m512bh>(b.0),
+                );
+                Avx512(_mm512_dpbf16_ps(sum.0, a, b))
+            }
+        }
+    }
+
+    #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512bf16")]
+    pub unsafe fn run(tile: &Tile) {
+        // SAFETY: the caller vouches for the tile.
+        unsafe { any_size::<Avx512Bf16, Pairs>(tile) }
+    }
+}
+
+#[cfg(target_arch = "aarch64")]
+mod native {
+    use std::arch::{aarch64::float32x4_t, asm};
+
+    use super::{Dot, Tile, any_size};
+    use crate::simd::Neon;
+
+    #[inline]
+    #[target_feature(enable = "bf16")]
+    fn bfdot(mut sum: float32x4_t, a: float32x4_t, b: float32x4_t) -> float32x4_t {
+        // SAFETY: the instruction touches only these registers.
+        unsafe {
+            asm!("bfdot {0:v}.4s, {1:v}.8h, {2:v}.8h", inout(vreg) sum, in(vreg) a, in(vreg) b,
+                options(pure, nomem, nostack, preserves_flags));
+        }
+        sum
+    }
+
+    struct Pairs;
+
+    impl Dot<Neon> for Pairs {
+        #[inline(always)]
+        fn accumulate(sum: Neon, a: Neon, b: Neon) -> Neon {
+            // SAFETY: only `run` reaches this, on a CPU with the instruction.
+            Neon(unsafe { bfdot(sum.0, a.0, b.0) })
+        }
+    }
+
+    #[target_feature(enable = "bf16")]
+    pub unsafe fn run(tile: &Tile) {
+        // SAFETY: the caller vouches for the tile.
+        unsafe { any_size::<Neon, Pairs>(tile) }
+    }
+}
+
+/// Calls `$kernel::<.., R, N>(tile)` with the tile's rows and vectors as constants.
+macro_rules! with_size {
+    ($kernel:ident::<$vector:ty, $dot:ty>($tile:ident)) => {
+        match $tile.vectors {
+            1 => with_size!($kernel, $vector, $dot, $tile, 1),
+            // Only sets with 32 registers have wider tiles.
+            3 if const { <$vector>::REGISTERS == 32 } => {
+                with_size!($kernel, $vector, $dot, $tile, 3)
+            }
+            4 if const { <$vector>::REGISTERS == 32 } => {
+                with_size!($kernel, $vector, $dot, $tile, 4)
+            }
+            _ => with_size!($kernel, $vector, $dot, $tile, 2),
+        }
+    };
+    ($kernel:ident, $vector:ty, $dot:ty, $tile:ident, $vectors:literal) => {
+        match $tile.rows {
+            1 => $kernel::<$vector, $dot, 1, $vectors>($tile),
+            2 => $kernel::<$vector, $dot, 2, $vectors>($tile),
+            3 => $kernel::<$vector, $dot, 3, $vectors>($tile),
+            4 => $kernel::<$vector, $dot, 4, $vectors>($tile),
+            5 => $kernel::<$vector, $dot, 5, $vectors>($tile),
+            _ => $kernel::<$vector, $dot, 6, $vectors>($tile),
+        }
+    };
+}
+
+#[inline(always)]
+unsafe fn any_size<V: Vector, D: Dot<V>>(tile: &Tile) {
+    // SAFETY: the caller vouches for the tile.
+    unsafe { with_size!(multiply::<V, D>(tile)) }
+}
+
+// Plain counted loops are what the optimizer unrolls into registers most reliably, and fastest.
+#[allow(clippy::needless_range_loop)]
+#[inline(always)]
+unsafe fn multiply<V: Vector, D: Dot<V>, const R: usize, const N: usize>(tile: &Tile) {
+    let mut sums = [[V::zero(); N]; R];
+    let (mut b, mut ahead) = (tile.b, tile.ahead);
+    // SAFETY: the caller vouches for `R` rows and `N` vectors of every operand, over these steps.
+    unsafe {
+        for &tap in tile.taps {
+            let mut along = tap as usize * tile.tap_unit;
+            let end = along + tile.steps * 4 * D::PARTS;
+            while along != end {
+                simd::prefetch::<false>(ahead);
+                for part in 0..D::PARTS {
+                    let mut columns = [V::zero(); N];
+                    for n in 0..N {
+                        columns[n] = D::part(V::read(b.cast::<f32>().add(n * V::LANES)), part);
+                    }
+                    for r in 0..R {
+                        let a = V::splat(
+                            tile.a[r]
+                                .add(along)
+                                .cast::<f32>()
+                                .add(part)
+                                .read_unaligned(),
+                        );
+                        for n in 0..N {
+                            sums[r][n] = D::accumulate(sums[r][n], a, columns[n]);
+                        }
+                    }
+                }
+                along += 4 * D::PARTS;
+                b = b.wrapping_add(tile.b_step);
+                ahead = ahead.wrapping_add(tile.ahead_step);
+            }
+        }
+        store(tile, &sums);
+    }
+}
+
+#[allow(clippy::needless_range_loop)]
+#[inline(always)]
+unsafe fn store<V: Vector, const R: usize, const N: usize>(tile: &Tile, sums: &[[V; N]; R]) {
+    let Tile {
+        addend,
+        addend_stride,
+        out,
+        out_stride,
+        ..
+    } = *tile;
+    let scale = V::splat(tile.scale);
+    for r in 0..R {
+        for n in 0..N {
+            // SAFETY: the caller vouches for `R` rows and `N` vectors of both.
+            unsafe {
+                let addend = V::read(addend.add(r * addend_stride + n * V::LANES));
+                sums[r][n]
+                    .mul_add(scale, addend)
+                    .write(out.add(r * out_stride + n * V::LANES));
+            }
+        }
+    }
+}

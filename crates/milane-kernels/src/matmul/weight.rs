@@ -1,0 +1,142 @@
+//! A weight matrix, stored ready for the products that use it.
+
+use std::ops::Range;
+
+use super::{Format, Packed, Panels, panels::PARALLEL_VALUES, tile};
+use crate::{Disjoint, FloatsMut, Matrix, MatrixMut, Pool};
+
+/// The layout of a weight `W[rows, columns]`: panels for `x·Wᵀ`, then, if wanted, panels for
+/// `dy·W`. It owns no memory. All-zero bytes are a weight of zeros.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct WeightLayout {
+    rows: usize,
+    columns: usize,
+    forward: Panels,
+    backward: Option<Panels>,
+}
+
+impl WeightLayout {
+    /// Rows that are staged together start at a multiple of this.
+    pub(crate) const STRIP: usize = tile::MAX_COLUMNS;
+
+    /// The layout for the current instruction set.
+    pub fn new(format: Format, rows: usize, columns: usize, transposed_too: bool) -> Self {
+        let forward = Panels::new(format, columns, rows);
+        let backward = transposed_too.then(|| Panels::new(format, rows, columns));
+        Self {
+            rows,
+            columns,
+            forward,
+            backward,
+        }
+    }
+
+    /// `(rows, columns)`.
+    pub fn shape(&self) -> (usize, usize) {
+        (self.rows, self.columns)
+    }
+
+    /// The size of the stored weight.
+    pub fn bytes(&self) -> usize {
+        self.forward.bytes() + self.backward.map_or(0, |panels| panels.bytes())
+    }
+
+    /// Writes `weight` to `out`, which is best aligned to 64 bytes.
+    pub fn stage(&self, pool: &Pool, weight: Matrix, out: &mut [u8]) {
+        assert_eq!((weight.rows, weight.columns), self.shape());
+        let staging = self.staging(out);
+        self.for_strips(pool, |rows| {
+            // SAFETY: the strips do not overlap.
+            unsafe { staging.write(weight.block(rows.clone(), 0..self.columns), rows.start) };
+        });
+    }
+
+    /// `Wᵀ`, the right factor of a linear layer.
+    pub fn forward<'a>(&self, bytes: &'a [u8]) -> Packed<'a> {
+        self.forward.view(bytes)
+    }
+
+    /// `W`, the right factor of its input's gradient, if that is stored too.
+    pub fn backward<'a>(&self, bytes: &'a [u8]) -> Option<Packed<'a>> {
+        Some(self.backward?.view(&bytes[self.forward.bytes()..]))
+    }
+
+    /// Reads the whole weight back.
+    pub fn read(&self, pool: &Pool, bytes: &[u8], out: FloatsMut) {
+        assert_eq!(out.as_floats().len(), self.rows * self.columns);
+        self.gather_rows(pool, bytes, &|row| row, out);
+    }
+
+    /// Fills row `i` of `out[_, columns]` with row `source(i)` of the weight: an embedding lookup.
+    pub fn gather_rows(
+        &self,
+        pool: &Pool,
+        bytes: &[u8],
+        source: &(dyn Fn(usize) -> usize + Sync),
+        out: FloatsMut,
+    ) {
+        let Some(count) = out.as_floats().len().checked_div(self.columns) else {
+            return;
+        };
+        let (packed, out) = (
+            self.forward(bytes),
+            MatrixMut::new(out, count, self.columns),
+        );
+        pool.for_ranges(
+            count,
+            (PARALLEL_VALUES / 8 / self.columns).next_power_of_two(),
+            |rows| {
+                // SAFETY: the tasks' rows do not overlap.
+                let mut out = unsafe { out.share(rows.clone(), 0..self.columns) };
+                for (index, row) in rows.enumerate() {
+                    packed.read_column(source(row), out.row(index));
+                }
+            },
+        );
+    }
+
+    /// Calls `body` in parallel on strips of rows that [`Staging::write`] takes.
+    pub(crate) fn for_strips(&self, pool: &Pool, body: impl Fn(Range<usize>) + Sync) {
+        let strips = (PARALLEL_VALUES / self.columns.max(1))
+            .div_ceil(Self::STRIP)
+            .max(1);
+        let rows = strips * Self::STRIP;
+        pool.run(self.rows.div_ceil(rows), |task| {
+            body(task * rows..self.rows.min((task + 1) * rows))
+        });
+    }
+
+    pub(crate) fn staging<'a>(&self, out: &'a mut [u8]) -> Staging<'a> {
+        let (forward, backward) = out[..self.bytes()].split_at_mut(self.forward.bytes());
+        Staging {
+            layout: *self,
+            forward: Disjoint::new(forward),
+            backward: Disjoint::new(backward),
+        }
+    }
+}
+
+/// A stored weight that several tasks are writing.
+pub(crate) struct Staging<'a> {
+    layout: WeightLayout,
+    forward: Disjoint<'a, u8>,
+    backward: Disjoint<'a, u8>,
+}
+
+impl Staging<'_> {
+    /// Writes whole rows from `first` on, while they are still in cache.
+    ///
+    /// # Safety
+    /// No other thread may write the same strip.
+    pub unsafe fn write(&self, rows: Matrix, first: usize) {
+        // SAFETY: `WeightLayout::staging` sized both parts, and the caller owns the rows.
+        unsafe {
+            self.layout
+                .forward
+                .pack_block(rows.transposed(), 0, first, &self.forward);
+            if let Some(panels) = &self.layout.backward {
+                panels.pack_block(rows, first, 0, &self.backward);
+            }
+        }
+    }
+}

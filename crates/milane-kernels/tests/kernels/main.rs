@@ -1,0 +1,5 @@
+//! Every kernel, at every instruction set that the host has, against plain f64 arithmetic.
+
+mod base;
+mod matmul;
+mod support;
