@@ -36,6 +36,11 @@ impl WeightLayout {
         (self.rows, self.columns)
     }
 
+    /// Whether it has panels for `dy·W`.
+    pub fn has_backward(&self) -> bool {
+        self.backward.is_some()
+    }
+
     /// The size of the stored weight.
     pub fn bytes(&self) -> usize {
         self.forward.bytes() + self.backward.map_or(0, |panels| panels.bytes())

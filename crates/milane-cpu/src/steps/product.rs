@@ -1,0 +1,150 @@
+//! Matrix products, and lookups in the weights that are staged for them.
+
+use milane_graph::ops::MatMul;
+use milane_graph::{Node, Result, Value};
+use milane_kernels::matmul::{Epilogue, Product, Residual, Rhs, WeightLayout, batched};
+use milane_kernels::{Element, Matrix};
+
+use super::epilogue::Absorbed;
+use crate::plan::{Matrices, Planner, Slot, Strided, Typed};
+
+/// The right factor, `[k, n]`.
+enum Right {
+    Plain(Matrices),
+    /// The transpose of a staged weight.
+    Forward(Slot, WeightLayout),
+    /// A staged weight as it stands.
+    Backward(Slot, WeightLayout),
+}
+
+impl Right {
+    fn new(plan: &mut Planner<'_>, b: Value, transpose: bool, batch: &[usize]) -> Self {
+        match plan.staged(b) {
+            Some((slot, layout)) if transpose => return Self::Forward(slot, layout),
+            Some((slot, layout)) if layout.has_backward() => return Self::Backward(slot, layout),
+            _ => {}
+        }
+        let matrices = plan.matrices(b).transposed_if(transpose);
+        if matrices.count() > 1 || plan.known(matrices.slot).is_none() {
+            return Self::Plain(matrices.broadcast(batch));
+        }
+        let layout = WeightLayout::new(
+            plan.device.product_precision().format(),
+            matrices.columns,
+            matrices.rows,
+            false,
+        );
+        Self::Forward(plan.stage(matrices.transposed_if(true), layout), layout)
+    }
+
+    fn slot(&self) -> Slot {
+        match self {
+            Self::Plain(Matrices { slot, .. })
+            | Self::Forward(slot, _)
+            | Self::Backward(slot, _) => *slot,
+        }
+    }
+
+    fn get<'a>(&self, bytes: &'a [u8], index: usize) -> Rhs<'a> {
+        match self {
+            Self::Plain(matrices) => matrices.get(bytes, index).into(),
+            Self::Forward(_, layout) => layout.forward(bytes).into(),
+            Self::Backward(_, layout) => layout.backward(bytes).expect("it was checked").into(),
+        }
+    }
+}
+
+pub(super) fn lower(plan: &mut Planner<'_>, node: &Node, options: MatMul) -> Result<()> {
+    let (a, b, shape) = (node.input(0), node.input(1), plan.shape(node.output()));
+    let (batch, n) = (&shape[..shape.len() - 2], shape[shape.len() - 1]);
+    let shares_b = plan.shape(b).iter().rev().skip(2).all(|&size| size == 1);
+    let left = if shares_b && !options.transpose_a {
+        all_rows(plan, a)
+    } else {
+        plan.matrices(a)
+            .transposed_if(options.transpose_a)
+            .broadcast(batch)
+    };
+    let right = Right::new(plan, b, options.transpose_b, batch);
+    let absorbed = Absorbed::after(plan, node.output(), n)?;
+
+    let (count, m, k) = (left.count(), left.rows, left.columns);
+    let bias = plan.read_typed_as(absorbed.bias, Element::F32);
+    let residual = absorbed
+        .residual
+        .map_or(Typed::NONE, |residual| plan.read_typed(residual));
+    let (target, suffix) = (absorbed.target(plan), absorbed.suffix());
+    let [a, b] = [left.slot, right.slot()].map(Typed::bytes);
+    let precision = plan.device.product_precision();
+    let work = plan.typed_step(
+        [a, b, bias, residual],
+        [target],
+        move |pool, [a, b, bias, residual], [out]| {
+            let product = |index: usize| {
+                let residual = match residual.present() {
+                    Some(all) => Residual::Matrix(Matrix::new(
+                        all.floats().slice(index * m * n..(index + 1) * m * n),
+                        m,
+                        n,
+                    )),
+                    None if absorbed.accumulates => Residual::Output,
+                    None => Residual::None,
+                };
+                let (scale, activation) = (absorbed.scale, absorbed.activation);
+                let epilogue = Epilogue {
+                    scale,
+                    bias: bias.present().map(|bias| bias.values()),
+                    residual,
+                    activation,
+                };
+                Product::new(
+                    left.get(a.bytes, index),
+                    right.get(b.bytes, index),
+                    precision,
+                )
+                .with(epilogue)
+            };
+            batched(pool, count, &product, out);
+        },
+    );
+    work.name = format!("matmul{suffix} [{count} x {m} x {k} x {n}]");
+    work.flops = 2 * count * m * k * n;
+    Ok(())
+}
+
+/// `value[.., k]` as one matrix, so that a shared right factor is read once.
+pub(super) fn all_rows(plan: &mut Planner<'_>, value: Value) -> Matrices {
+    let (strided, shape) = (plan.view(value), plan.shape(value));
+    let (columns, outer) = shape.split_last().expect("it has an axis");
+    let flat = [outer.iter().product(), *columns];
+    let in_place = strided
+        .reshaped(&shape, &flat)
+        .and_then(|strided| Matrices::of(&strided, &flat));
+    in_place.unwrap_or_else(|| {
+        let dense = Strided::dense(plan.read_as(value, strided.element), strided.element, &flat);
+        Matrices::of(&dense, &flat).expect("a row-major matrix suits")
+    })
+}
+
+/// An embedding lookup: a gather along the first axis of a staged weight.
+pub(super) fn gather_rows(plan: &mut Planner<'_>, node: &Node) {
+    let (table, layout) = plan.staged(node.input(0)).expect("it was checked");
+    let count = layout.shape().0 as i64;
+    let (rows, out) = (
+        plan.read_typed_as(node.input(1), Element::I64),
+        plan.write_typed(node.output()),
+    );
+    plan.typed_step(
+        [Typed::bytes(table), rows],
+        [out],
+        move |pool, [table, rows], [out]| {
+            let rows: &[i64] = rows.values();
+            layout.gather_rows(
+                pool,
+                table.bytes,
+                &|index| rows[index].clamp(-count, count - 1).rem_euclid(count) as usize,
+                out,
+            );
+        },
+    );
+}
