@@ -48,6 +48,14 @@ impl Error {
         }
     }
 
+    pub(crate) fn line(path: &Path, line: usize, cause: impl Display) -> Self {
+        Self::Line {
+            path: path.to_owned(),
+            line,
+            cause: cause.to_string(),
+        }
+    }
+
     pub(crate) fn invalid(cause: impl Display) -> Self {
         Self::Invalid(cause.to_string())
     }

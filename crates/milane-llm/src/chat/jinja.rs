@@ -1,0 +1,85 @@
+//! Jinja as transformers sets it up, with no way to reach a file and with limits on its work.
+
+use std::fmt::Write;
+
+use chrono::{Local, NaiveDate, NaiveDateTime};
+use minijinja::syntax::SyntaxConfig;
+use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
+
+use super::python_json;
+
+const NAME: &str = "chat template";
+const MAX_STEPS: u64 = 10_000_000;
+const MAX_DEPTH: usize = 200;
+
+pub(super) struct Jinja(Environment<'static>);
+
+impl Jinja {
+    pub fn compile(source: &str) -> Result<Self, Error> {
+        let mut engine = Environment::new();
+        engine.set_syntax(
+            SyntaxConfig::builder()
+                .trim_blocks(true)
+                .lstrip_blocks(true)
+                .build()?,
+        );
+        engine.set_auto_escape_callback(|_| AutoEscape::None);
+        engine.set_debug(false);
+        engine.set_fuel(Some(MAX_STEPS));
+        engine.set_recursion_limit(MAX_DEPTH);
+        engine.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        engine.add_filter("tojson", python_json::tojson);
+        engine.add_function(
+            "raise_exception",
+            |message: String| -> Result<Value, Error> {
+                Err(Error::new(ErrorKind::InvalidOperation, message))
+            },
+        );
+        engine.add_template_owned(NAME, without_generation_tags(source))?;
+        Ok(Self(engine))
+    }
+
+    pub fn render(&self, variables: Value) -> Result<String, Error> {
+        self.0.get_template(NAME)?.render(variables)
+    }
+}
+
+/// What `strftime_now` tells a template.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Clock {
+    Now,
+    /// Llama 3's own default date. Training uses it, so that a run can resume on another day.
+    Fixed,
+}
+
+impl Clock {
+    pub fn strftime_now(self) -> Value {
+        Value::from_function(move |format: &str| {
+            let time: NaiveDateTime = match self {
+                Self::Now => Local::now().naive_local(),
+                Self::Fixed => NaiveDate::from_ymd_opt(2024, 7, 26)
+                    .unwrap_or_default()
+                    .into(),
+            };
+            let mut text = String::new();
+            write!(text, "{}", time.format(format))?;
+            Ok::<_, Error>(text)
+        })
+    }
+}
+
+/// transformers' `{% generation %}` marks the assistant's text and prints it unchanged.
+fn without_generation_tags(source: &str) -> String {
+    let mut parts = source.split("{%");
+    let mut out = parts.next().unwrap_or_default().to_owned();
+    for part in parts {
+        let tag = part.split("%}").next().unwrap_or_default();
+        out.push_str("{%");
+        match tag.trim_matches(|it: char| it == '-' || it == '+' || it.is_whitespace()) {
+            "generation" => out.push_str(&part.replacen("generation", "if true", 1)),
+            "endgeneration" => out.push_str(&part.replacen("endgeneration", "endif", 1)),
+            _ => out.push_str(part),
+        }
+    }
+    out
+}
