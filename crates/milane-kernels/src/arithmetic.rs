@@ -75,8 +75,8 @@ arithmetic!(f32, (f32::NEG_INFINITY, f32::INFINITY), |a, b| plus: a + b, minus: 
 arithmetic!(i32, i64, u64);
 
 impl Element {
-    /// The [`Arithmetic`] type in which values of this type are computed.
-    pub(crate) fn computed_as(self) -> Self {
+    /// The type in which values of this type are computed: `F32`, `I32`, `I64` or `U64`.
+    pub fn computed_as(self) -> Self {
         match self {
             Self::F64 | Self::F32 | Self::F16 | Self::Bf16 => Self::F32,
             Self::I32 | Self::I8 | Self::U8 | Self::I4 | Self::U4 => Self::I32,

@@ -3,7 +3,13 @@
 mod chain;
 mod elementwise;
 mod epilogue;
+mod index;
+mod movement;
+mod order;
+mod pooling;
 mod product;
+mod quantize;
+mod reduce;
 mod update;
 
 use milane_graph::ops::{Gather, Unary};
@@ -13,10 +19,18 @@ use crate::plan::{Planner, Strided};
 
 /// Whether a node is lowered as it is. Others are decomposed first.
 pub(crate) fn has_step(graph: &Graph, id: NodeId) -> bool {
-    let op = &graph.nodes()[id].op;
-    op.is_source()
-        || matches!(op, Op::Reshape(_) | Op::Update(_) | Op::MatMul(_))
-        || elementwise::is_elementwise(graph, id)
+    let node = &graph.nodes()[id];
+    match &node.op {
+        Op::Update(_) | Op::MatMul(_) | Op::Pool2d(_) | Op::Unary(Unary::Identity) => true,
+        Op::Reshape(_) | Op::Expand(_) | Op::Transpose(_) | Op::Slice(_) | Op::Reverse(_) => true,
+        Op::Tile(_) | Op::Concat(_) | Op::Pad(_) | Op::Triangular(_) => true,
+        Op::Gather(_) | Op::GatherElements(_) | Op::GatherNd(_) => true,
+        Op::ScatterElements(_) | Op::ScatterNd(_) => true,
+        Op::Reduce(_) | Op::ArgExtreme(_) | Op::CumulativeSum(_) | Op::Softmax(_) => true,
+        Op::LayerNorm(_) => reduce::normalizes_rows(graph, node),
+        Op::Quantize(_) | Op::Dequantize(_) => quantize::has_step(graph, node),
+        op => op.is_source() || elementwise::is_elementwise(graph, id),
+    }
 }
 
 /// Adds the steps for a node that has a result with at least one element. Operands may be empty.
@@ -28,6 +42,25 @@ pub(crate) fn lower(plan: &mut Planner<'_>, id: NodeId) -> Result<()> {
         Op::Gather(Gather { axis: 0 }) if plan.staged(node.input(0)).is_some() => {
             product::gather_rows(plan, node)
         }
+        Op::Gather(op) => index::gather(plan, node, op.axis),
+        Op::GatherElements(op) => index::gather_elements(plan, node, op.axis),
+        Op::GatherNd(_) => index::gather_nd(plan, node),
+        Op::ScatterElements(op) => index::scatter(plan, node, Some(op.axis), op.add),
+        Op::ScatterNd(op) => index::scatter(plan, node, None, op.add),
+        Op::Expand(_) | Op::Transpose(_) | Op::Slice(_) | Op::Reverse(_) => {
+            movement::view(plan, node)
+        }
+        Op::Tile(op) => movement::tile(plan, node, &op.0),
+        Op::Concat(op) => movement::concat(plan, node, op.axis),
+        Op::Pad(op) => movement::pad(plan, node, op),
+        Op::Triangular(op) => movement::triangular(plan, node, *op),
+        Op::Reduce(op) => reduce::reduce(plan, node, op),
+        Op::ArgExtreme(op) => reduce::arg_extreme(plan, node, *op),
+        Op::CumulativeSum(op) => reduce::cumulative_sum(plan, node, *op),
+        Op::Softmax(op) => reduce::softmax(plan, node, op.axis),
+        Op::LayerNorm(op) => reduce::layer_norm(plan, node, op),
+        Op::Pool2d(op) => pooling::lower(plan, node, op),
+        Op::Quantize(_) | Op::Dequantize(_) => quantize::lower(plan, node),
         Op::Update(how) => update::lower(plan, node, *how),
         _ if elementwise::is_elementwise(plan.graph, id) => chain::lower(plan, id)?,
         _ => {

@@ -44,12 +44,12 @@ impl Region {
 }
 
 impl Pad {
-    /// Plans to copy the view `from` of `shape` into a row-major tensor that has `before` and `after`
+    /// Plans to copy a row-major tensor of `shape` into one that has `before` and `after`
     /// more elements, of `width` bytes, on each axis.
     pub fn new(
         width: usize,
         shape: &[usize],
-        from: &View,
+
         before: &[usize],
         after: &[usize],
         border: Border,
@@ -60,7 +60,7 @@ impl Pad {
         let mut copies = vec![Region {
             to: View::dense(&padded),
             shape: padded,
-            from: from.clone(),
+            from: View::dense(shape),
         }];
         let mut fills = Vec::new();
         for (axis, &size) in shape.iter().enumerate() {

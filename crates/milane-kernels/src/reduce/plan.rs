@@ -300,6 +300,7 @@ impl Reduce {
     }
 }
 
+#[allow(clippy::redundant_closure)] // Only a closure can be marked to be inlined.
 fn shifted_exp(direction: Direction, tile: &mut [f32], shifts: &[f32]) {
     let row = tile.len() / shifts.len();
     match direction {
@@ -316,6 +317,7 @@ fn shifted_exp(direction: Direction, tile: &mut [f32], shifts: &[f32]) {
     dispatch!(V => simd::map_in_place::<V>(tile, #[inline(always)] |x| simd::math::exp(x)));
 }
 
+#[allow(clippy::redundant_closure)] // As above.
 fn log(values: &mut [f32]) {
     dispatch!(V => simd::map_in_place::<V>(values, #[inline(always)] |x| crate::elementwise::math::log(x)));
 }

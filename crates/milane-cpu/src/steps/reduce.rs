@@ -1,0 +1,132 @@
+//! Reductions, scans and normalizations, each in the order in which its operand lies.
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use milane_graph::{Graph, Node, Op, Value, ops};
+use milane_kernels::{
+    Along, ArgExtreme, CumulativeSum, Element::F32, LayerNorm, Reduce, Reduction,
+};
+
+use super::elementwise::same_names;
+use super::order::Order;
+use crate::plan::Planner;
+
+/// The order of the node's first operand, and that operand seen from `axis`.
+fn along(plan: &mut Planner<'_>, node: &Node, axis: usize) -> (Order, Along) {
+    let shape = plan.shape(node.input(0));
+    let order = Order::of_first(plan, [node.input(0)], shape.len());
+    let along = Along::new(&order.arrange(&shape), order.place(axis));
+    (order, along)
+}
+
+pub(super) fn reduce(plan: &mut Planner<'_>, node: &Node, op: &ops::Reduce) {
+    let kind = same_names!(op.kind, Reduction => Reduction: L1 L2 LogSum LogSumExp Max Mean Min Product Sum SumSquare;);
+    reduce_axes(plan, node, kind, &op.axes);
+}
+
+/// Reduces `axes` of the node's operand. Its result has them with length 1, or not at all.
+pub(super) fn reduce_axes(plan: &mut Planner<'_>, node: &Node, kind: Reduction, axes: &[usize]) {
+    let (x, y) = (node.input(0), node.output());
+    let (shape, element) = (plan.shape(x), plan.element(x));
+    let order = Order::of_first(plan, [x], shape.len());
+    let places: Vec<usize> = axes.iter().map(|&axis| order.place(axis)).collect();
+    let reduce = Reduce::new(kind, element, &order.arrange(&shape), &places);
+    let (source, target) = (
+        order.read(plan, x, element),
+        reduced(plan, order, axes, y).write(plan, y, element),
+    );
+    plan.step([source], [target], move |pool, [source], [target]| {
+        reduce.run(pool, source, target)
+    });
+}
+
+fn reduced(plan: &Planner<'_>, order: Order, axes: &[usize], result: Value) -> Order {
+    if plan.shape(result).len() == order.0.len() {
+        order
+    } else {
+        order.without(axes)
+    }
+}
+
+pub(super) fn arg_extreme(plan: &mut Planner<'_>, node: &Node, op: ops::ArgExtreme) {
+    let (x, y, (order, along)) = (node.input(0), node.output(), along(plan, node, op.axis));
+    let (element, index) = (plan.element(x), plan.element(y));
+    let search = ArgExtreme::new(
+        if op.greatest {
+            Reduction::Max
+        } else {
+            Reduction::Min
+        },
+        element,
+        along,
+        index,
+    );
+    let (source, target) = (
+        order.read(plan, x, element),
+        reduced(plan, order, &[op.axis], y).write(plan, y, index),
+    );
+    plan.step([source], [target], move |pool, [source], [target]| {
+        search.run(pool, source, target)
+    });
+}
+
+pub(super) fn cumulative_sum(plan: &mut Planner<'_>, node: &Node, op: ops::CumulativeSum) {
+    let (element, (order, along)) = (plan.element(node.output()), along(plan, node, op.axis));
+    let scan = CumulativeSum {
+        element,
+        along,
+        exclusive: op.exclusive,
+        reversed: op.reversed,
+    };
+    let (source, target) = (
+        order.read(plan, node.input(0), element),
+        order.write(plan, node.output(), element),
+    );
+    plan.step([source], [target], move |pool, [source], [target]| {
+        scan.run(pool, source, target)
+    });
+}
+
+pub(super) fn softmax(plan: &mut Planner<'_>, node: &Node, axis: usize) {
+    let (order, along) = along(plan, node, axis);
+    let (source, target) = (
+        order.read(plan, node.input(0), F32),
+        order.write(plan, node.output(), F32),
+    );
+    plan.step([source], [target], move |pool, [x], [y]| {
+        milane_kernels::softmax(pool, along, cast_slice(x), cast_slice_mut(y))
+    });
+}
+
+/// Whether the node is a layer norm over its last axes, in their order.
+pub(super) fn normalizes_rows(graph: &Graph, node: &Node) -> bool {
+    let Op::LayerNorm(op) = &node.op else {
+        return false;
+    };
+    let rank = graph.ty(node.output()).rank();
+    let axes = op.axes(rank);
+    (rank - axes.len()..rank).eq(axes)
+}
+
+pub(super) fn layer_norm(plan: &mut Planner<'_>, node: &Node, op: &ops::LayerNorm) {
+    let shape = plan.shape(node.output());
+    let (len, epsilon) = (
+        op.axes(shape.len())
+            .iter()
+            .map(|&axis| shape[axis])
+            .product(),
+        op.epsilon as f32,
+    );
+    let reads = [0, 1, 2].map(|slot| plan.read_optional(node.optional(slot), F32));
+    let target = plan.write_as(node.output(), F32);
+    plan.step(reads, [target], move |pool, [x, scale, bias], [y]| {
+        let [scale, bias] =
+            [scale, bias].map(|bytes| (!bytes.is_empty()).then(|| cast_slice(bytes)));
+        LayerNorm {
+            len,
+            epsilon,
+            scale,
+            bias,
+        }
+        .run(pool, cast_slice(x), cast_slice_mut(y));
+    });
+}
