@@ -51,6 +51,16 @@ impl Array {
         Ok(Self { ty, bytes })
     }
 
+    /// A new array, whose zeroed and aligned bytes `fill` writes.
+    pub fn filled_by(ty: Type, fill: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<Self> {
+        ty.validate()?;
+        let bytes = ty.bytes();
+        let words = bytemuck::try_zeroed_vec::<u64>(bytes.div_ceil(8));
+        let mut words = words.map_err(|()| crate::Error::OutOfMemory { bytes })?;
+        fill(&mut bytemuck::cast_slice_mut(&mut words)[..bytes])?;
+        Self::from_bytes(ty, Bytes::from_owner(Elements(words)).slice(..bytes))
+    }
+
     /// An array of rank 0 that holds `value`, cast to `dtype`.
     pub fn scalar(dtype: DataType, value: impl Into<Number>) -> Self {
         Self::from_bytes(Type::scalar(dtype), value.into().to_bytes(dtype))

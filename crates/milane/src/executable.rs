@@ -1,0 +1,199 @@
+//! Compiled graphs, and their dispatch.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use milane_graph::Program;
+use parking_lot::Mutex;
+
+use crate::locks::{PerPort, lock};
+use crate::tensor::Shape;
+use crate::{Array, Context, Error, Graph, Port, Result, Sizes, Tensor};
+
+/// How many shapes of one graph stay compiled; the least recently used is dropped.
+const MAX_PLANS: usize = 32;
+
+/// WebNN's `MLGraph`: a graph compiled for a context. It may be dispatched from several threads.
+pub struct Executable {
+    context: Context,
+    graph: Graph,
+    /// The most recently used first.
+    plans: Mutex<VecDeque<Arc<Plan>>>,
+}
+
+/// The graph, compiled for one size of each named dimension.
+struct Plan {
+    /// Of the inputs, then the states.
+    given_shapes: Vec<Shape>,
+    output_shapes: Vec<Shape>,
+    program: Box<dyn Program>,
+}
+
+impl Executable {
+    pub(crate) fn new(context: Context, graph: &Graph) -> Result<Self> {
+        let executable = Self { context, graph: graph.clone(), plans: Mutex::default() };
+        if graph.is_static() {
+            executable.compile(graph)?;
+        }
+        Ok(executable)
+    }
+
+    /// The graph that it was built from, with its ports.
+    pub fn graph(&self) -> &Graph {
+        &self.graph
+    }
+
+    /// A new tensor that fits `port`, at any size of its named dimensions.
+    pub fn tensor_for(&self, port: &Port) -> Result<Tensor> {
+        self.context.tensor_as(self.graph.ty(port.value).clone(), port.role)
+    }
+
+    /// Runs the graph, with a tensor for each port in order. An output with named dimensions is
+    /// resized to fit. A tensor that is written may be bound only once.
+    pub fn dispatch(&self, inputs: &[&Tensor], outputs: &[&Tensor], states: &[&Tensor]) -> Result<()> {
+        let graph = &self.graph;
+        let tensors = self.check(inputs, outputs, states)?;
+        let mut locks = lock(&tensors, inputs.len()).map_err(|pair| {
+            let names: Vec<_> = graph.inputs().iter().chain(graph.outputs()).chain(graph.states()).map(|port| &port.name).collect();
+            Error::Type(format!("one tensor is bound to both {:?} and {:?}, and is written", names[pair[0]], names[pair[1]]))
+        })?;
+        let (output_locks, state_locks) = locks.written.split_at_mut(outputs.len());
+        let input_shapes = locks.read.iter().flatten().map(|contents| &contents.shape[..]);
+        let state_shapes = state_locks.iter().flatten().map(|contents| &contents.shape[..]);
+        let plan = self.plan(&input_shapes.chain(state_shapes).collect::<PerPort<_>>())?;
+        for (at, contents) in output_locks.iter_mut().flatten().enumerate() {
+            let (port, shape) = (&graph.outputs()[at], &plan.output_shapes[at]);
+            if contents.shape != *shape {
+                if graph.ty(port.value).is_static() {
+                    graph.match_shape(port, &contents.shape, &mut Sizes::new())?;
+                }
+                outputs[at].resize_locked(contents, shape).map_err(|cause| Error::Type(format!("{:?}: {cause}", port.name)))?;
+            }
+        }
+        plan.program.run(
+            &locks.read.iter().flatten().map(|contents| &contents.buffer).collect::<PerPort<_>>(),
+            &mut output_locks.iter_mut().flatten().map(|contents| &mut contents.buffer).collect::<PerPort<_>>(),
+            &mut state_locks.iter_mut().flatten().map(|contents| &mut contents.buffer).collect::<PerPort<_>>(),
+        )
+    }
+
+    /// [`Self::dispatch`] with tensors given by port name, in any order.
+    pub fn dispatch_named(&self, inputs: &[(&str, &Tensor)], outputs: &[(&str, &Tensor)], states: &[(&str, &Tensor)]) -> Result<()> {
+        let graph = &self.graph;
+        self.dispatch(
+            &in_port_order("input", graph.inputs(), inputs)?,
+            &in_port_order("output", graph.outputs(), outputs)?,
+            &in_port_order("state", graph.states(), states)?,
+        )
+    }
+
+    /// Runs a graph with no state on host arrays, and gives its outputs in port order.
+    pub fn compute(&self, inputs: &[(&str, &Array)]) -> Result<Vec<Array>> {
+        let graph = &self.graph;
+        let arrays = in_port_order("input", graph.inputs(), inputs)?;
+        let stage = |(port, array): (&Port, &&Array)| self.context.constant_tensor_as(array, array.dtype(), port.role);
+        let inputs = graph.inputs().iter().zip(&arrays).map(stage).collect::<Result<Vec<_>>>()?;
+        let outputs = self.output_tensors(&inputs.iter().collect::<PerPort<_>>())?;
+        self.dispatch(&inputs.iter().collect::<PerPort<_>>(), &outputs.iter().collect::<PerPort<_>>(), &[])?;
+        outputs.iter().map(Tensor::to_array).collect()
+    }
+
+    /// New tensors of just the size that a graph with no state gives for `inputs`.
+    pub fn output_tensors(&self, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
+        let graph = &self.graph;
+        self.check_ports("input", graph.inputs(), inputs)?;
+        self.check_ports("state", graph.states(), &[])?;
+        let shapes: Vec<_> = inputs.iter().map(|tensor| tensor.shape()).collect();
+        let plan = self.plan(&shapes.iter().map(Vec::as_slice).collect::<PerPort<_>>())?;
+        let tensor = |(port, shape): (&Port, &Shape)| self.context.tensor_as(graph.ty(port.value).with_shape(shape), port.role);
+        graph.outputs().iter().zip(&plan.output_shapes).map(tensor).collect()
+    }
+
+    /// All the tensors in one list, once each is known to suit its port.
+    fn check<'a>(&self, inputs: &[&'a Tensor], outputs: &[&'a Tensor], states: &[&'a Tensor]) -> Result<PerPort<&'a Tensor>> {
+        self.check_ports("input", self.graph.inputs(), inputs)?;
+        self.check_ports("output", self.graph.outputs(), outputs)?;
+        self.check_ports("state", self.graph.states(), states)?;
+        outputs.iter().chain(states).try_for_each(|tensor| tensor.check_writable())?;
+        Ok(inputs.iter().chain(outputs).chain(states).copied().collect())
+    }
+
+    fn check_ports(&self, kind: &str, ports: &[Port], tensors: &[&Tensor]) -> Result<()> {
+        if ports.len() != tensors.len() {
+            let names: Vec<_> = ports.iter().map(|port| &port.name).collect();
+            return Err(Error::Type(format!("the graph has the {kind}s {names:?}, but {} were given", tensors.len())));
+        }
+        for (port, tensor) in ports.iter().zip(tensors) {
+            let (name, ty) = (&port.name, self.graph.ty(port.value));
+            let fault = if !tensor.0.context.is(&self.context) {
+                "belongs to another context".to_owned()
+            } else if tensor.dtype() != ty.dtype {
+                format!("must be {ty}, not {}", tensor.ty())
+            } else if tensor.role() != port.role {
+                format!("must have the role {:?}, not {:?}", port.role, tensor.role())
+            } else {
+                continue;
+            };
+            return Err(Error::Type(format!("the {kind} {name:?} {fault}")));
+        }
+        Ok(())
+    }
+
+    /// The plan for the shapes of the inputs and states, compiled if they are new.
+    fn plan(&self, shapes: &[&[usize]]) -> Result<Arc<Plan>> {
+        {
+            let mut plans = self.plans.lock();
+            let fits = |plan: &Arc<Plan>| plan.given_shapes.iter().map(Shape::as_slice).eq(shapes.iter().copied());
+            if let Some(plan) = plans.iter().position(fits).and_then(|at| plans.remove(at)) {
+                plans.push_front(plan.clone());
+                return Ok(plan);
+            }
+        }
+        let mut sizes = Sizes::new();
+        // Twice, since a size such as `past + new` can be checked only once its names are known.
+        for _ in 0..2 {
+            for (port, shape) in self.graph.inputs().iter().chain(self.graph.states()).zip(shapes) {
+                self.graph.match_shape(port, shape, &mut sizes)?;
+            }
+        }
+        self.compile(&self.graph.bind(&sizes)?)
+    }
+
+    fn compile(&self, graph: &Graph) -> Result<Arc<Plan>> {
+        if !graph.is_static() {
+            return Err(Error::Type("the graph has a named dimension whose size no input or state gives".into()));
+        }
+        let shape = |port: &Port| Shape::from(graph.ty(port.value).sizes());
+        let plan = Arc::new(Plan {
+            given_shapes: graph.inputs().iter().chain(graph.states()).map(shape).collect(),
+            output_shapes: graph.outputs().iter().map(shape).collect(),
+            program: self.context.backend().compile(graph)?,
+        });
+        let mut plans = self.plans.lock();
+        plans.truncate(MAX_PLANS - 1);
+        plans.push_front(plan.clone());
+        Ok(plan)
+    }
+}
+
+fn in_port_order<'a, T>(kind: &str, ports: &[Port], named: &[(&str, &'a T)]) -> Result<PerPort<&'a T>> {
+    let names = || ports.iter().map(|port| &port.name).collect::<Vec<_>>();
+    if let Some((name, _)) = named.iter().find(|(name, _)| ports.iter().all(|port| port.name != *name)) {
+        return Err(Error::Type(format!("the graph has no {kind} {name:?}, only {:?}", names())));
+    }
+    let find = |port: &Port| {
+        let mut matches = named.iter().filter(|(name, _)| *name == port.name);
+        match (matches.next(), matches.next()) {
+            (Some(&(_, item)), None) => Ok(item),
+            (None, _) => Err(Error::Type(format!("the {kind} {:?} is missing", port.name))),
+            _ => Err(Error::Type(format!("the {kind} {:?} is given twice", port.name))),
+        }
+    };
+    ports.iter().map(find).collect()
+}
+
+impl std::fmt::Debug for Executable {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Executable").field("context", &self.context).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,45 @@
+//! Runs and trains WebNN graphs on the Apple Neural Engine, through Core ML, or on any CPU.
+//!
+//! Describe a [`Graph`] with a [`Builder`], compile it once with a [`Context`], and dispatch it
+//! on [`Tensor`]s, which stay on their device between dispatches.
+//!
+//! ```
+//! use milane::{Builder, Context, Options, Type};
+//!
+//! let builder = Builder::new();
+//! let a = builder.input("a", Type::f32([4]))?;
+//! let b = builder.input("b", Type::f32([4]))?;
+//! let graph = builder.build([("sum", (a + b)?.relu()?)])?;
+//!
+//! let context = Context::new(Options::default())?;
+//! let executable = context.build(&graph)?;
+//! let (a, b, sum) = (
+//!     context.tensor(Type::f32([4]))?,
+//!     context.tensor(Type::f32([4]))?,
+//!     context.tensor(Type::f32([4]))?,
+//! );
+//! a.write(&[1.0f32, 2.0, 3.0, 4.0])?;
+//! b.write(&[-2.0f32; 4])?;
+//! executable.dispatch(&[&a, &b], &[&sum], &[])?;
+//! assert_eq!(sum.read::<f32>()?, [0.0, 0.0, 1.0, 2.0]);
+//! # Ok::<(), milane::Error>(())
+//! ```
+#![forbid(unsafe_code)]
+
+mod context;
+mod executable;
+mod locks;
+mod options;
+mod tensor;
+
+pub use context::Context;
+pub use executable::Executable;
+pub use half::{bf16, f16};
+pub use milane_apple::Chip;
+pub use milane_graph::{
+    Array, Builder, DataType, Delivery, Dim, Element, Error, Format, Graph, MAX_ELEMENTS, MAX_RANK,
+    Number, Op, Operand, Passes, Port, Precision, Result, Role, Saving, Sizes, Type, Update, Value,
+    gradient_name, ops,
+};
+pub use options::{Device, Options, PowerPreference};
+pub use tensor::Tensor;
