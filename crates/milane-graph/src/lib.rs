@@ -15,7 +15,7 @@
 //! assert!(!graph.is_static());
 //! # Ok::<(), milane_graph::Error>(())
 //! ```
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod array;
 mod autodiff;
@@ -24,10 +24,13 @@ mod builder;
 mod dim;
 mod dtype;
 mod error;
+mod file;
 mod graph;
 mod operand;
 pub mod ops;
+mod optimize;
 mod passes;
+mod prune;
 mod rewrite;
 mod ty;
 
@@ -39,6 +42,7 @@ pub use builder::Builder;
 pub use dim::{Dim, Sizes};
 pub use dtype::{DataType, Element, Number};
 pub use error::{Error, Result};
+pub use file::map_file;
 pub use graph::{Graph, Node, NodeId, Port, Value};
 pub use operand::Operand;
 pub use ops::{Op, Update};

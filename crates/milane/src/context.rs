@@ -5,7 +5,9 @@ use std::sync::Arc;
 use milane_cpu::Cpu;
 use milane_graph::Backend;
 
-use crate::{Array, DataType, Device, Error, Executable, Graph, Options, Result, Role, Tensor, Type};
+use crate::{
+    Array, DataType, Device, Error, Executable, Graph, Options, Result, Role, Tensor, Type,
+};
 
 /// WebNN's `MLContext`. Clones share the device.
 #[derive(Clone)]
@@ -21,9 +23,15 @@ impl Context {
     pub fn new(options: impl Into<Options>) -> Result<Self> {
         let mut options = options.into();
         if !matches!(options.device, Device::Auto | Device::Cpu) {
-            return Err(Error::NotSupported(format!("this build has no {} device", options.device)));
+            return Err(Error::NotSupported(format!(
+                "this build has no {} device",
+                options.device
+            )));
         }
-        let cpu = Cpu::new(milane_cpu::Options { threads: options.threads, precision: options.precision })?;
+        let cpu = Cpu::new(milane_cpu::Options {
+            threads: options.threads,
+            precision: options.precision,
+        })?;
         (options.device, options.threads) = (Device::Cpu, cpu.threads());
         Ok(Self(Arc::new(Devices { options, cpu })))
     }
@@ -53,7 +61,13 @@ impl Context {
         ty.validate()?;
         let ty = ty.with_shape(ty.sizes());
         ty.validate()?;
-        Ok(Tensor::new(self.clone(), self.backend().alloc(&ty, role)?, &ty, role, true))
+        Ok(Tensor::new(
+            self.clone(),
+            self.backend().alloc(&ty, role)?,
+            &ty,
+            role,
+            true,
+        ))
     }
 
     /// A tensor that holds `data` and never changes. It may share the array's memory.
@@ -65,7 +79,26 @@ impl Context {
     pub fn constant_tensor_as(&self, data: &Array, dtype: DataType, role: Role) -> Result<Tensor> {
         crate::tensor::check_conversion(data.dtype(), dtype)?;
         let buffer = self.backend().constant(data, dtype, role)?;
-        Ok(Tensor::new(self.clone(), buffer, &data.ty().with_dtype(dtype), role, false))
+        Ok(Tensor::new(
+            self.clone(),
+            buffer,
+            &data.ty().with_dtype(dtype),
+            role,
+            false,
+        ))
+    }
+
+    /// The CPU backend, which folds constants and keeps the profile.
+    pub fn cpu(&self) -> &Cpu {
+        &self.0.cpu
+    }
+
+    pub(crate) fn optimize(&self, graph: Graph) -> Result<Graph> {
+        if self.options().rewrites {
+            graph.optimize(self.cpu())
+        } else {
+            Ok(graph)
+        }
     }
 
     pub(crate) fn backend(&self) -> &dyn Backend {

@@ -31,35 +31,61 @@ struct Plan {
 
 impl Executable {
     pub(crate) fn new(context: Context, graph: &Graph) -> Result<Self> {
-        let executable = Self { context, graph: graph.clone(), plans: Mutex::default() };
-        if graph.is_static() {
-            executable.compile(graph)?;
+        let executable = Self {
+            graph: context.optimize(graph.clone())?,
+            context,
+            plans: Mutex::default(),
+        };
+        if executable.graph.is_static() {
+            executable.compile(&executable.graph)?;
         }
         Ok(executable)
     }
 
-    /// The graph that it was built from, with its ports.
+    /// The graph as it is compiled. Its ports are those of the graph that it was built from.
     pub fn graph(&self) -> &Graph {
         &self.graph
     }
 
     /// A new tensor that fits `port`, at any size of its named dimensions.
     pub fn tensor_for(&self, port: &Port) -> Result<Tensor> {
-        self.context.tensor_as(self.graph.ty(port.value).clone(), port.role)
+        self.context
+            .tensor_as(self.graph.ty(port.value).clone(), port.role)
     }
 
     /// Runs the graph, with a tensor for each port in order. An output with named dimensions is
     /// resized to fit. A tensor that is written may be bound only once.
-    pub fn dispatch(&self, inputs: &[&Tensor], outputs: &[&Tensor], states: &[&Tensor]) -> Result<()> {
+    pub fn dispatch(
+        &self,
+        inputs: &[&Tensor],
+        outputs: &[&Tensor],
+        states: &[&Tensor],
+    ) -> Result<()> {
         let graph = &self.graph;
         let tensors = self.check(inputs, outputs, states)?;
         let mut locks = lock(&tensors, inputs.len()).map_err(|pair| {
-            let names: Vec<_> = graph.inputs().iter().chain(graph.outputs()).chain(graph.states()).map(|port| &port.name).collect();
-            Error::Type(format!("one tensor is bound to both {:?} and {:?}, and is written", names[pair[0]], names[pair[1]]))
+            let names: Vec<_> = graph
+                .inputs()
+                .iter()
+                .chain(graph.outputs())
+                .chain(graph.states())
+                .map(|port| &port.name)
+                .collect();
+            Error::Type(format!(
+                "one tensor is bound to both {:?} and {:?}, and is written",
+                names[pair[0]], names[pair[1]]
+            ))
         })?;
         let (output_locks, state_locks) = locks.written.split_at_mut(outputs.len());
-        let input_shapes = locks.read.iter().flatten().map(|contents| &contents.shape[..]);
-        let state_shapes = state_locks.iter().flatten().map(|contents| &contents.shape[..]);
+        let input_shapes = locks
+            .read
+            .iter()
+            .flatten()
+            .map(|contents| &contents.shape[..]);
+        let state_shapes = state_locks
+            .iter()
+            .flatten()
+            .map(|contents| &contents.shape[..]);
         let plan = self.plan(&input_shapes.chain(state_shapes).collect::<PerPort<_>>())?;
         for (at, contents) in output_locks.iter_mut().flatten().enumerate() {
             let (port, shape) = (&graph.outputs()[at], &plan.output_shapes[at]);
@@ -67,18 +93,38 @@ impl Executable {
                 if graph.ty(port.value).is_static() {
                     graph.match_shape(port, &contents.shape, &mut Sizes::new())?;
                 }
-                outputs[at].resize_locked(contents, shape).map_err(|cause| Error::Type(format!("{:?}: {cause}", port.name)))?;
+                outputs[at]
+                    .resize_locked(contents, shape)
+                    .map_err(|cause| Error::Type(format!("{:?}: {cause}", port.name)))?;
             }
         }
         plan.program.run(
-            &locks.read.iter().flatten().map(|contents| &contents.buffer).collect::<PerPort<_>>(),
-            &mut output_locks.iter_mut().flatten().map(|contents| &mut contents.buffer).collect::<PerPort<_>>(),
-            &mut state_locks.iter_mut().flatten().map(|contents| &mut contents.buffer).collect::<PerPort<_>>(),
+            &locks
+                .read
+                .iter()
+                .flatten()
+                .map(|contents| &contents.buffer)
+                .collect::<PerPort<_>>(),
+            &mut output_locks
+                .iter_mut()
+                .flatten()
+                .map(|contents| &mut contents.buffer)
+                .collect::<PerPort<_>>(),
+            &mut state_locks
+                .iter_mut()
+                .flatten()
+                .map(|contents| &mut contents.buffer)
+                .collect::<PerPort<_>>(),
         )
     }
 
     /// [`Self::dispatch`] with tensors given by port name, in any order.
-    pub fn dispatch_named(&self, inputs: &[(&str, &Tensor)], outputs: &[(&str, &Tensor)], states: &[(&str, &Tensor)]) -> Result<()> {
+    pub fn dispatch_named(
+        &self,
+        inputs: &[(&str, &Tensor)],
+        outputs: &[(&str, &Tensor)],
+        states: &[(&str, &Tensor)],
+    ) -> Result<()> {
         let graph = &self.graph;
         self.dispatch(
             &in_port_order("input", graph.inputs(), inputs)?,
@@ -91,10 +137,22 @@ impl Executable {
     pub fn compute(&self, inputs: &[(&str, &Array)]) -> Result<Vec<Array>> {
         let graph = &self.graph;
         let arrays = in_port_order("input", graph.inputs(), inputs)?;
-        let stage = |(port, array): (&Port, &&Array)| self.context.constant_tensor_as(array, array.dtype(), port.role);
-        let inputs = graph.inputs().iter().zip(&arrays).map(stage).collect::<Result<Vec<_>>>()?;
+        let stage = |(port, array): (&Port, &&Array)| {
+            self.context
+                .constant_tensor_as(array, array.dtype(), port.role)
+        };
+        let inputs = graph
+            .inputs()
+            .iter()
+            .zip(&arrays)
+            .map(stage)
+            .collect::<Result<Vec<_>>>()?;
         let outputs = self.output_tensors(&inputs.iter().collect::<PerPort<_>>())?;
-        self.dispatch(&inputs.iter().collect::<PerPort<_>>(), &outputs.iter().collect::<PerPort<_>>(), &[])?;
+        self.dispatch(
+            &inputs.iter().collect::<PerPort<_>>(),
+            &outputs.iter().collect::<PerPort<_>>(),
+            &[],
+        )?;
         outputs.iter().map(Tensor::to_array).collect()
     }
 
@@ -105,23 +163,47 @@ impl Executable {
         self.check_ports("state", graph.states(), &[])?;
         let shapes: Vec<_> = inputs.iter().map(|tensor| tensor.shape()).collect();
         let plan = self.plan(&shapes.iter().map(Vec::as_slice).collect::<PerPort<_>>())?;
-        let tensor = |(port, shape): (&Port, &Shape)| self.context.tensor_as(graph.ty(port.value).with_shape(shape), port.role);
-        graph.outputs().iter().zip(&plan.output_shapes).map(tensor).collect()
+        let tensor = |(port, shape): (&Port, &Shape)| {
+            self.context
+                .tensor_as(graph.ty(port.value).with_shape(shape), port.role)
+        };
+        graph
+            .outputs()
+            .iter()
+            .zip(&plan.output_shapes)
+            .map(tensor)
+            .collect()
     }
 
     /// All the tensors in one list, once each is known to suit its port.
-    fn check<'a>(&self, inputs: &[&'a Tensor], outputs: &[&'a Tensor], states: &[&'a Tensor]) -> Result<PerPort<&'a Tensor>> {
+    fn check<'a>(
+        &self,
+        inputs: &[&'a Tensor],
+        outputs: &[&'a Tensor],
+        states: &[&'a Tensor],
+    ) -> Result<PerPort<&'a Tensor>> {
         self.check_ports("input", self.graph.inputs(), inputs)?;
         self.check_ports("output", self.graph.outputs(), outputs)?;
         self.check_ports("state", self.graph.states(), states)?;
-        outputs.iter().chain(states).try_for_each(|tensor| tensor.check_writable())?;
-        Ok(inputs.iter().chain(outputs).chain(states).copied().collect())
+        outputs
+            .iter()
+            .chain(states)
+            .try_for_each(|tensor| tensor.check_writable())?;
+        Ok(inputs
+            .iter()
+            .chain(outputs)
+            .chain(states)
+            .copied()
+            .collect())
     }
 
     fn check_ports(&self, kind: &str, ports: &[Port], tensors: &[&Tensor]) -> Result<()> {
         if ports.len() != tensors.len() {
             let names: Vec<_> = ports.iter().map(|port| &port.name).collect();
-            return Err(Error::Type(format!("the graph has the {kind}s {names:?}, but {} were given", tensors.len())));
+            return Err(Error::Type(format!(
+                "the graph has the {kind}s {names:?}, but {} were given",
+                tensors.len()
+            )));
         }
         for (port, tensor) in ports.iter().zip(tensors) {
             let (name, ty) = (&port.name, self.graph.ty(port.value));
@@ -130,7 +212,11 @@ impl Executable {
             } else if tensor.dtype() != ty.dtype {
                 format!("must be {ty}, not {}", tensor.ty())
             } else if tensor.role() != port.role {
-                format!("must have the role {:?}, not {:?}", port.role, tensor.role())
+                format!(
+                    "must have the role {:?}, not {:?}",
+                    port.role,
+                    tensor.role()
+                )
             } else {
                 continue;
             };
@@ -143,7 +229,12 @@ impl Executable {
     fn plan(&self, shapes: &[&[usize]]) -> Result<Arc<Plan>> {
         {
             let mut plans = self.plans.lock();
-            let fits = |plan: &Arc<Plan>| plan.given_shapes.iter().map(Shape::as_slice).eq(shapes.iter().copied());
+            let fits = |plan: &Arc<Plan>| {
+                plan.given_shapes
+                    .iter()
+                    .map(Shape::as_slice)
+                    .eq(shapes.iter().copied())
+            };
             if let Some(plan) = plans.iter().position(fits).and_then(|at| plans.remove(at)) {
                 plans.push_front(plan.clone());
                 return Ok(plan);
@@ -152,20 +243,33 @@ impl Executable {
         let mut sizes = Sizes::new();
         // Twice, since a size such as `past + new` can be checked only once its names are known.
         for _ in 0..2 {
-            for (port, shape) in self.graph.inputs().iter().chain(self.graph.states()).zip(shapes) {
+            for (port, shape) in self
+                .graph
+                .inputs()
+                .iter()
+                .chain(self.graph.states())
+                .zip(shapes)
+            {
                 self.graph.match_shape(port, shape, &mut sizes)?;
             }
         }
-        self.compile(&self.graph.bind(&sizes)?)
+        self.compile(&self.context.optimize(self.graph.bind(&sizes)?)?)
     }
 
     fn compile(&self, graph: &Graph) -> Result<Arc<Plan>> {
         if !graph.is_static() {
-            return Err(Error::Type("the graph has a named dimension whose size no input or state gives".into()));
+            return Err(Error::Type(
+                "the graph has a named dimension whose size no input or state gives".into(),
+            ));
         }
         let shape = |port: &Port| Shape::from(graph.ty(port.value).sizes());
         let plan = Arc::new(Plan {
-            given_shapes: graph.inputs().iter().chain(graph.states()).map(shape).collect(),
+            given_shapes: graph
+                .inputs()
+                .iter()
+                .chain(graph.states())
+                .map(shape)
+                .collect(),
             output_shapes: graph.outputs().iter().map(shape).collect(),
             program: self.context.backend().compile(graph)?,
         });
@@ -176,17 +280,33 @@ impl Executable {
     }
 }
 
-fn in_port_order<'a, T>(kind: &str, ports: &[Port], named: &[(&str, &'a T)]) -> Result<PerPort<&'a T>> {
+fn in_port_order<'a, T>(
+    kind: &str,
+    ports: &[Port],
+    named: &[(&str, &'a T)],
+) -> Result<PerPort<&'a T>> {
     let names = || ports.iter().map(|port| &port.name).collect::<Vec<_>>();
-    if let Some((name, _)) = named.iter().find(|(name, _)| ports.iter().all(|port| port.name != *name)) {
-        return Err(Error::Type(format!("the graph has no {kind} {name:?}, only {:?}", names())));
+    if let Some((name, _)) = named
+        .iter()
+        .find(|(name, _)| ports.iter().all(|port| port.name != *name))
+    {
+        return Err(Error::Type(format!(
+            "the graph has no {kind} {name:?}, only {:?}",
+            names()
+        )));
     }
     let find = |port: &Port| {
         let mut matches = named.iter().filter(|(name, _)| *name == port.name);
         match (matches.next(), matches.next()) {
             (Some(&(_, item)), None) => Ok(item),
-            (None, _) => Err(Error::Type(format!("the {kind} {:?} is missing", port.name))),
-            _ => Err(Error::Type(format!("the {kind} {:?} is given twice", port.name))),
+            (None, _) => Err(Error::Type(format!(
+                "the {kind} {:?} is missing",
+                port.name
+            ))),
+            _ => Err(Error::Type(format!(
+                "the {kind} {:?} is given twice",
+                port.name
+            ))),
         }
     };
     ports.iter().map(find).collect()
@@ -194,6 +314,8 @@ fn in_port_order<'a, T>(kind: &str, ports: &[Port], named: &[(&str, &'a T)]) -> 
 
 impl std::fmt::Debug for Executable {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Executable").field("context", &self.context).finish_non_exhaustive()
+        f.debug_struct("Executable")
+            .field("context", &self.context)
+            .finish_non_exhaustive()
     }
 }

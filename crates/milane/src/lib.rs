@@ -36,6 +36,7 @@ pub use context::Context;
 pub use executable::Executable;
 pub use half::{bf16, f16};
 pub use milane_apple::Chip;
+pub use milane_cpu::{Cpu, StepTime};
 pub use milane_graph::{
     Array, Builder, DataType, Delivery, Dim, Element, Error, Format, Graph, MAX_ELEMENTS, MAX_RANK,
     Number, Op, Operand, Passes, Port, Precision, Result, Role, Saving, Sizes, Type, Update, Value,

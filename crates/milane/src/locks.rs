@@ -5,11 +5,11 @@ use std::sync::Arc;
 use parking_lot::{RwLockReadGuard, RwLockWriteGuard};
 use smallvec::SmallVec;
 
-use crate::tensor::Contents;
 use crate::Tensor;
+use crate::tensor::Contents;
 
 /// A list with an entry for each port, on the stack for all but whole-model graphs.
-pub(crate) type PerPort<T> = SmallVec<[T; 48]>;
+pub(crate) type PerPort<T> = SmallVec<[T; 32]>;
 
 /// The contents of the tensors that a dispatch reads, and of those that it writes.
 pub(crate) struct Locks<'a> {
@@ -23,7 +23,10 @@ pub(crate) fn lock<'a>(tensors: &[&'a Tensor], read_count: usize) -> Result<Lock
     let address = |at: usize| Arc::as_ptr(&tensors[at].0);
     let mut order: PerPort<usize> = (0..tensors.len()).collect();
     order.sort_unstable_by_key(|&at| (address(at), at));
-    if let Some(pair) = order.windows(2).find(|pair| pair[1] >= read_count && address(pair[0]) == address(pair[1])) {
+    if let Some(pair) = order
+        .windows(2)
+        .find(|pair| pair[1] >= read_count && address(pair[0]) == address(pair[1]))
+    {
         return Err([pair[0], pair[1]]);
     }
     let mut locks = Locks {

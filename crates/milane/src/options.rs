@@ -5,8 +5,20 @@ use serde::{Deserialize, Serialize};
 use crate::{Chip, Precision};
 
 /// Where graphs run.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[derive(strum::Display, strum::EnumString, strum::VariantNames)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    Hash,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    strum::EnumString,
+    strum::VariantNames,
+)]
 #[serde(rename_all = "kebab-case")]
 #[strum(serialize_all = "kebab-case")]
 pub enum Device {
@@ -26,8 +38,20 @@ pub enum Device {
 }
 
 /// WebNN's hint on what matters most.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[derive(strum::Display, strum::EnumString, strum::VariantNames)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    Hash,
+    Serialize,
+    Deserialize,
+    strum::Display,
+    strum::EnumString,
+    strum::VariantNames,
+)]
 #[serde(rename_all = "kebab-case")]
 #[strum(serialize_all = "kebab-case")]
 #[allow(missing_docs)]
@@ -49,6 +73,8 @@ pub struct Options {
     pub threads: usize,
     /// How far the declared arithmetic may be narrowed.
     pub precision: Precision,
+    /// Whether graphs are [optimized](crate::Graph::optimize) before they are compiled.
+    pub rewrites: bool,
     /// WebNN's hint: whether anything but the CPU may be used.
     pub accelerated: bool,
     /// WebNN's hint: speed or power.
@@ -62,6 +88,7 @@ impl Default for Options {
             chip: Chip::default(),
             threads: 0,
             precision: Precision::F32,
+            rewrites: true,
             accelerated: true,
             power_preference: PowerPreference::Default,
         }
@@ -70,6 +97,9 @@ impl Default for Options {
 
 impl From<Device> for Options {
     fn from(device: Device) -> Self {
-        Self { device, ..Self::default() }
+        Self {
+            device,
+            ..Self::default()
+        }
     }
 }

@@ -33,7 +33,9 @@ pub(crate) fn check_conversion(from: DataType, to: DataType) -> Result<()> {
     if from == to || from.is_float() && to.is_float() {
         return Ok(());
     }
-    Err(Error::Type(format!("{from} does not convert to {to} outside a graph; use cast")))
+    Err(Error::Type(format!(
+        "{from} does not convert to {to} outside a graph; use cast"
+    )))
 }
 
 fn count(shape: &[usize]) -> usize {
@@ -41,9 +43,25 @@ fn count(shape: &[usize]) -> usize {
 }
 
 impl Tensor {
-    pub(crate) fn new(context: Context, buffer: Buffer, ty: &Type, role: Role, is_writable: bool) -> Self {
-        let contents = RwLock::new(Contents { buffer, shape: ty.sizes().into() });
-        Self(Arc::new(Shared { context, dtype: ty.dtype, role, is_writable, capacity: ty.count(), contents }))
+    pub(crate) fn new(
+        context: Context,
+        buffer: Buffer,
+        ty: &Type,
+        role: Role,
+        is_writable: bool,
+    ) -> Self {
+        let contents = RwLock::new(Contents {
+            buffer,
+            shape: ty.sizes().into(),
+        });
+        Self(Arc::new(Shared {
+            context,
+            dtype: ty.dtype,
+            role,
+            is_writable,
+            capacity: ty.count(),
+            contents,
+        }))
     }
 
     /// The element type.
@@ -80,7 +98,10 @@ impl Tensor {
 
     pub(crate) fn resize_locked(&self, contents: &mut Contents, shape: &[usize]) -> Result<()> {
         if shape.len() > MAX_RANK || count(shape) > self.capacity() {
-            return Err(Error::Type(format!("the shape {shape:?} does not fit a tensor made for {} elements", self.capacity())));
+            return Err(Error::Type(format!(
+                "the shape {shape:?} does not fit a tensor made for {} elements",
+                self.capacity()
+            )));
         }
         if contents.shape[..] != *shape {
             contents.buffer.resize(shape)?;
@@ -114,7 +135,9 @@ impl Tensor {
         check_conversion(self.dtype(), T::DTYPE)?;
         let contents = self.0.contents.read();
         let mut values = bytemuck::zeroed_vec(count(&contents.shape));
-        contents.buffer.read(T::DTYPE, bytemuck::cast_slice_mut(&mut values))?;
+        contents
+            .buffer
+            .read(T::DTYPE, bytemuck::cast_slice_mut(&mut values))?;
         Ok(values)
     }
 
@@ -133,23 +156,35 @@ impl Tensor {
     /// A copy in host memory.
     pub fn to_array(&self) -> Result<Array> {
         let contents = self.0.contents.read();
-        Array::filled_by(Type::new(self.dtype(), &contents.shape), |bytes| contents.buffer.read(self.dtype(), bytes))
+        Array::filled_by(Type::new(self.dtype(), &contents.shape), |bytes| {
+            contents.buffer.read(self.dtype(), bytes)
+        })
     }
 
     fn check_host_side(&self, contents: &Contents, dtype: DataType, bytes: &[u8]) -> Result<()> {
         check_conversion(dtype, self.dtype())?;
         let wanted = dtype.bytes(count(&contents.shape));
         if bytes.len() != wanted {
-            return Err(Error::Type(format!("{dtype}{:?} takes {wanted} bytes, not {}", contents.shape, bytes.len())));
+            return Err(Error::Type(format!(
+                "{dtype}{:?} takes {wanted} bytes, not {}",
+                contents.shape,
+                bytes.len()
+            )));
         }
         if wanted > 0 && !bytes.as_ptr().addr().is_multiple_of(dtype.bytes(1)) {
-            return Err(Error::Type(format!("the memory is not aligned for {dtype}")));
+            return Err(Error::Type(format!(
+                "the memory is not aligned for {dtype}"
+            )));
         }
         Ok(())
     }
 
     pub(crate) fn check_writable(&self) -> Result<()> {
-        if self.0.is_writable { Ok(()) } else { Err(Error::Type("a constant tensor cannot be changed".into())) }
+        if self.0.is_writable {
+            Ok(())
+        } else {
+            Err(Error::Type("a constant tensor cannot be changed".into()))
+        }
     }
 }
 

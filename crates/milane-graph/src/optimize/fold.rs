@@ -1,0 +1,170 @@
+//! Computes at compile time what depends only on constants.
+
+use std::collections::{HashMap, HashSet};
+
+use crate::ops::{BatchNorm, Conv2d};
+use crate::{Array, Backend, DataType, Graph, Node, Op, Operand, Port, Result, Role, Site, Value};
+
+/// A folded result may be this much larger than its operands (as dequantized 4-bit weights are),
+/// or any size up to [`ALWAYS_FOLDED_BYTES`]. Larger ones are cheaper to compute than to keep.
+const MAX_GROWTH: usize = 8;
+const ALWAYS_FOLDED_BYTES: usize = 1 << 24;
+
+impl Graph {
+    /// Replaces each value that depends only on constants by its data, computed on `backend`.
+    pub fn fold_constants(&self, backend: &dyn Backend) -> Result<Self> {
+        let mut is_known = vec![false; self.nodes.len()];
+        for (id, node) in self.nodes.iter().enumerate() {
+            is_known[id] =
+                self.is_foldable(node) && node.inputs().all(|value| is_known[self.source(value)]);
+        }
+        let readers = self
+            .nodes
+            .iter()
+            .zip(&is_known)
+            .filter(|(_, is_known)| !**is_known);
+        let read = readers
+            .flat_map(|(node, _)| node.inputs())
+            .chain(self.outputs.iter().map(|port| port.value));
+        let mut wanted = Vec::new();
+        for mut value in read.filter(|&value| is_known[self.source(value)]) {
+            // A broadcast is free where it is read, so only what it spreads is folded.
+            while let Op::Expand(_) = self.producer(value).op {
+                value = self.producer(value).input(0);
+            }
+            wanted.extend(
+                self.producer(value)
+                    .outputs
+                    .iter()
+                    .filter(|&&value| self.constant(value).is_none()),
+            );
+        }
+        wanted.sort_unstable();
+        wanted.dedup();
+        if wanted.is_empty() {
+            return Ok(self.clone());
+        }
+        let folded: HashMap<_, _> = wanted
+            .iter()
+            .copied()
+            .zip(self.evaluate(&wanted, backend)?)
+            .collect();
+        self.rewrite(|site| {
+            let constants = site
+                .node
+                .outputs
+                .iter()
+                .map(|value| Some(site.builder.constant(folded.get(value)?.clone())));
+            constants.collect::<Option<Result<_>>>().transpose()
+        })
+    }
+
+    fn is_foldable(&self, node: &Node) -> bool {
+        let bytes = |values: &mut dyn Iterator<Item = Value>| {
+            values
+                .map(|value| self.ty(value).bytes())
+                .fold(0, usize::saturating_add)
+        };
+        let limit = bytes(&mut node.inputs())
+            .saturating_mul(MAX_GROWTH)
+            .max(ALWAYS_FOLDED_BYTES);
+        match node.op {
+            Op::Constant(_) => true,
+            Op::Input(_) | Op::State(_) | Op::Lengths(_) => false,
+            _ => {
+                node.outputs.iter().all(|&value| self.ty(value).is_static())
+                    && bytes(&mut node.outputs.iter().copied()) <= limit
+            }
+        }
+    }
+
+    /// The data of distinct values that are computed from constants alone.
+    pub fn evaluate(&self, values: &[Value], backend: &dyn Backend) -> Result<Vec<Array>> {
+        let ports = values.iter().map(|&value| Port {
+            name: value.index().to_string(),
+            value,
+            role: Role::Plain,
+        });
+        let program = backend.compile(&self.ancestors(ports.collect()))?;
+        let mut buffers = values
+            .iter()
+            .map(|&value| backend.alloc(self.ty(value), Role::Plain))
+            .collect::<Result<Vec<_>>>()?;
+        program.run(&[], &mut buffers.iter_mut().collect::<Vec<_>>(), &mut [])?;
+        let types = values.iter().map(|&value| self.ty(value));
+        types
+            .zip(buffers)
+            .map(|(ty, buffer)| Array::filled_by(ty.clone(), |bytes| buffer.read(ty.dtype, bytes)))
+            .collect()
+    }
+
+    /// Moves each batch normalization with constant statistics into the constant filter and bias
+    /// of a convolution that nothing else reads. Folding then does the arithmetic.
+    pub(super) fn fold_scaling(&self) -> Result<Self> {
+        let (readers, outputs) = (
+            self.readers(),
+            self.outputs
+                .iter()
+                .map(|port| port.value)
+                .collect::<HashSet<_>>(),
+        );
+        let has_constant_parameters = |node: &Node| {
+            node.inputs()
+                .skip(1)
+                .all(|value| self.constant(value).is_some())
+        };
+        self.rewrite(|site| {
+            let Op::BatchNorm(norm) = site.node.op else {
+                return Ok(None);
+            };
+            let (between, before) = (site.node.input(0), self.producer(site.node.input(0)));
+            let Op::Conv2d(conv) = before.op else {
+                return Ok(None);
+            };
+            let is_private = readers[between.index()].len() == 1 && !outputs.contains(&between);
+            let is_exact_enough = self.ty(between).dtype == DataType::F32;
+            let fits = norm.axis == conv.input_layout.axes()[1]
+                && has_constant_parameters(site.node)
+                && has_constant_parameters(before);
+            if !(is_private && is_exact_enough && fits) || site.copy_of(before.input(0)).is_state()
+            {
+                return Ok(None);
+            }
+            Ok(Some(vec![normalized_convolution(
+                site, norm, before, conv,
+            )?]))
+        })
+    }
+}
+
+fn normalized_convolution<'b>(
+    site: &Site<'_, 'b>,
+    norm: BatchNorm,
+    before: &Node,
+    conv: Conv2d,
+) -> Result<Operand<'b>> {
+    let optional = |node: &Node, slot| node.optional(slot).map(|value| site.copy_of(value));
+    let (mean, variance, scale, offset) = (
+        site.input(1),
+        site.input(2),
+        optional(site.node, 3),
+        optional(site.node, 4),
+    );
+    let (zeros, along) = (mean.zeros_like()?, |axis| BatchNorm { axis, ..norm });
+    let filter = site.copy_of(before.input(1)).batch_normalization(
+        zeros,
+        variance,
+        scale,
+        None,
+        along(conv.filter_layout.axes()[0]),
+    )?;
+    let bias = optional(before, 2).unwrap_or(zeros).batch_normalization(
+        mean,
+        variance,
+        scale,
+        offset,
+        along(0),
+    )?;
+    site.copy_of(before.input(0))
+        .conv2d(filter, Some(bias), conv)
+}

@@ -1,0 +1,82 @@
+//! Rules that remove or merge data movement.
+
+use super::Rule;
+use super::pattern::matrix_transpose;
+use crate::ops::{MatMul, Unary};
+use crate::{Op, Operand};
+
+pub(super) const RULES: &[Rule] = &[
+    no_effect,
+    reshape_of_reshape,
+    transpose_of_transpose,
+    transpose_of_unit_axes,
+    transpose_between_reshapes,
+    transposed_operand,
+];
+
+/// The result is offered whatever its shape, and used only if the type is unchanged.
+fn no_effect(y: Operand<'_>) -> Option<Operand<'_>> {
+    let (op, [x]) = y.parts()?;
+    let keeps_order = match op {
+        Op::Transpose(permutation) => permutation.0.is_sorted(),
+        Op::Reverse(axes) => axes.0.is_empty(),
+        op => matches!(
+            op,
+            Op::Unary(Unary::Identity)
+                | Op::Reshape(_)
+                | Op::Expand(_)
+                | Op::Slice(_)
+                | Op::Concat(_)
+                | Op::Tile(_)
+                | Op::Pad(_)
+                | Op::Cast(_)
+        ),
+    };
+    keeps_order.then_some(x)
+}
+
+fn reshape_of_reshape(y: Operand<'_>) -> Option<Operand<'_>> {
+    y.as_reshape()?.as_reshape()?.reshape(y.dims()).ok()
+}
+
+fn transpose_of_transpose(y: Operand<'_>) -> Option<Operand<'_>> {
+    let (inner, second) = y.as_transpose()?;
+    let (x, first) = inner.as_transpose()?;
+    x.transpose(second.iter().map(|&axis| first[axis])).ok()
+}
+
+/// Moving axes of length 1 moves no data.
+fn transpose_of_unit_axes(y: Operand<'_>) -> Option<Operand<'_>> {
+    let (x, permutation) = y.as_transpose()?;
+    let dims = x.dims();
+    permutation
+        .iter()
+        .filter(|&&axis| dims[axis] != 1)
+        .is_sorted()
+        .then(|| x.reshape(y.dims()).ok())?
+}
+
+/// PyTorch transposes the matrices of a tensor by merging its batch axes and splitting them again.
+fn transpose_between_reshapes(y: Operand<'_>) -> Option<Operand<'_>> {
+    let (merged, permutation) = y.as_reshape()?.as_transpose()?;
+    let x = merged.as_reshape()?;
+    let keeps_matrices =
+        merged.rank() >= 2 && x.dims().ends_with(&merged.dims()[merged.rank() - 2..]);
+    (keeps_matrices && permutation == matrix_transpose(merged.rank()))
+        .then(|| x.transpose(matrix_transpose(x.rank())).ok())?
+}
+
+fn transposed_operand(y: Operand<'_>) -> Option<Operand<'_>> {
+    let (Op::MatMul(product), operands @ [_, _]) = y.parts()? else {
+        return None;
+    };
+    let [(a, flip_a), (b, flip_b)] = operands.map(|operand| match operand.as_transpose() {
+        Some((x, permutation)) if permutation == matrix_transpose(x.rank()) => (x, true),
+        _ => (operand, false),
+    });
+    let product = MatMul {
+        transpose_a: product.transpose_a != flip_a,
+        transpose_b: product.transpose_b != flip_b,
+    };
+    (flip_a || flip_b).then(|| a.apply(product, [b]).ok())?
+}
