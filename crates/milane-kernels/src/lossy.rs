@@ -34,7 +34,12 @@ pub struct Losses {
 
 impl Losses {
     /// IEEE arithmetic.
-    pub const NONE: Self = Self { least_term: 0.0, sum_limit: f32::INFINITY, overflow_is_zero: false, half_sums: false };
+    pub const NONE: Self = Self {
+        least_term: 0.0,
+        sum_limit: f32::INFINITY,
+        overflow_is_zero: false,
+        half_sums: false,
+    };
 }
 
 /// Products of row-major matrices: `a[rows, depth] · b[depth, columns]`.
@@ -108,14 +113,23 @@ impl LossyProduct {
         let mut overflowed = false;
         for row in task.rows.clone().step_by(ROWS) {
             let (count, a) = (ROWS.min(task.rows.end - row), &mut scratch[..ROWS * depth]);
-            self.widen(&task.a[self.operands.bytes(row * depth)..], count * depth, a);
+            self.widen(
+                &task.a[self.operands.bytes(row * depth)..],
+                count * depth,
+                a,
+            );
             // By Cauchy and Schwarz, no partial sum exceeds the product of the operands' norms.
-            let is_safe = !losses.sum_limit.is_finite() || largest_norm::<V>(a, depth) * b_norm < losses.sum_limit;
+            let is_safe = !losses.sum_limit.is_finite()
+                || largest_norm::<V>(a, depth) * b_norm < losses.sum_limit;
             for (index, panel) in panels.chunks_exact(4 * V::LANES * depth).enumerate() {
                 let tile = match (is_safe && !losses.half_sums, losses.least_term > 0.0) {
                     (true, false) => tile::<V, ROWS, false, false>(a, panel, losses),
                     (true, true) => tile::<V, ROWS, true, false>(a, panel, losses),
-                    (false, _) => settle(tile::<V, ROWS, true, true>(a, panel, losses), losses, &mut overflowed),
+                    (false, _) => settle(
+                        tile::<V, ROWS, true, true>(a, panel, losses),
+                        losses,
+                        &mut overflowed,
+                    ),
                 };
                 for (line, pair) in sums.chunks_exact_mut(width).zip(tile) {
                     pair[0].store(&mut line[2 * index * V::LANES..]);
@@ -126,8 +140,17 @@ impl LossyProduct {
                 let start = (task.batch * self.rows + row) * self.columns;
                 let bytes = |column| self.result.bytes(start + column);
                 // SAFETY: no other task has these columns of this row.
-                let target = unsafe { task.out.slice(bytes(task.columns.start)..bytes(task.columns.end)) };
-                convert(task.columns.len(), Element::F32, cast_slice(line), self.result, target);
+                let target = unsafe {
+                    task.out
+                        .slice(bytes(task.columns.start)..bytes(task.columns.end))
+                };
+                convert(
+                    task.columns.len(),
+                    Element::F32,
+                    cast_slice(line),
+                    self.result,
+                    target,
+                );
             }
         }
         overflowed
@@ -139,10 +162,15 @@ impl LossyProduct {
     fn pack<V: Vector>(&self, task: &Task, panels: &mut [f32], line: &mut [f32]) -> f32 {
         let (lanes, least) = (V::LANES, V::splat(self.losses.least_term));
         for term in 0..self.depth {
-            let start = self.operands.bytes(term * self.columns + task.columns.start);
+            let start = self
+                .operands
+                .bytes(term * self.columns + task.columns.start);
             self.widen(&task.b[start..], task.columns.len(), line);
             for (index, values) in line.chunks_exact(lanes).enumerate() {
-                let (b, at) = (V::load(values), ((index / 2 * self.depth + term) * 4 + index % 2) * lanes);
+                let (b, at) = (
+                    V::load(values),
+                    ((index / 2 * self.depth + term) * 4 + index % 2) * lanes,
+                );
                 b.store(&mut panels[at..]);
                 (least / b.abs()).store(&mut panels[at + 2 * lanes..]);
             }
@@ -152,7 +180,10 @@ impl LossyProduct {
             let mut squares = [V::zero(); 2];
             for term in panel.chunks_exact(4 * lanes) {
                 let (first, second) = (V::load(term), V::load(&term[lanes..]));
-                squares = [first.mul_add(first, squares[0]), second.mul_add(second, squares[1])];
+                squares = [
+                    first.mul_add(first, squares[0]),
+                    second.mul_add(second, squares[1]),
+                ];
             }
             largest = largest.max(squares[0]).max(squares[1]);
         }
@@ -162,7 +193,13 @@ impl LossyProduct {
     /// Fills `target` with `count` operands, then zeros.
     #[inline(always)]
     fn widen(&self, source: &[u8], count: usize, target: &mut [f32]) {
-        convert(count, self.operands, source, Element::F32, cast_slice_mut(target));
+        convert(
+            count,
+            self.operands,
+            source,
+            Element::F32,
+            cast_slice_mut(target),
+        );
         target[count..].fill(0.0);
     }
 }
@@ -183,7 +220,11 @@ fn largest_norm<V: Vector>(rows: &[f32], depth: usize) -> f32 {
 
 /// With `WATCH`, a sum that overflows turns infinite, and stays so.
 #[inline(always)]
-fn tile<V: Vector, const ROWS: usize, const DROP: bool, const WATCH: bool>(a: &[f32], panel: &[f32], losses: Losses) -> [[V; 2]; ROWS] {
+fn tile<V: Vector, const ROWS: usize, const DROP: bool, const WATCH: bool>(
+    a: &[f32],
+    panel: &[f32],
+    losses: Losses,
+) -> [[V; 2]; ROWS] {
     let depth = a.len() / ROWS;
     let mut rows = [a; ROWS];
     for (index, row) in rows.iter_mut().enumerate() {
@@ -194,9 +235,16 @@ fn tile<V: Vector, const ROWS: usize, const DROP: bool, const WATCH: bool>(a: &[
         for (row, sums) in rows.iter().zip(&mut sums) {
             let a = finite::<V, WATCH>(V::splat(row[term]));
             for (half, sum) in sums.iter_mut().enumerate() {
-                let next = a.mul_add(finite::<V, WATCH>(V::load(&packed[half * V::LANES..])), *sum);
+                let next = a.mul_add(
+                    finite::<V, WATCH>(V::load(&packed[half * V::LANES..])),
+                    *sum,
+                );
                 let survives = V::load(&packed[(2 + half) * V::LANES..]).le(a.abs());
-                *sum = if DROP { V::select(survives, next, *sum) } else { next };
+                *sum = if DROP {
+                    V::select(survives, next, *sum)
+                } else {
+                    next
+                };
                 if WATCH {
                     *sum = watched(*sum, losses);
                 }
@@ -208,7 +256,11 @@ fn tile<V: Vector, const ROWS: usize, const DROP: bool, const WATCH: bool>(a: &[
 
 #[inline(always)]
 fn finite<V: Vector, const WATCH: bool>(x: V) -> V {
-    if WATCH { x.min(V::splat(HUGE)).max(V::splat(-HUGE)) } else { x }
+    if WATCH {
+        x.min(V::splat(HUGE)).max(V::splat(-HUGE))
+    } else {
+        x
+    }
 }
 
 #[inline(always)]
@@ -218,12 +270,20 @@ fn watched<V: Vector>(mut sum: V, losses: Losses) -> V {
         sum.store_f16(&mut halves);
         sum = V::load_f16(&halves);
     }
-    V::select(sum.abs().lt(V::splat(losses.sum_limit)), sum, sum * V::splat(f32::INFINITY))
+    V::select(
+        sum.abs().lt(V::splat(losses.sum_limit)),
+        sum,
+        sum * V::splat(f32::INFINITY),
+    )
 }
 
 /// Gives overflowed sums their final value.
 #[inline(always)]
-fn settle<V: Vector, const ROWS: usize>(mut sums: [[V; 2]; ROWS], losses: Losses, overflowed: &mut bool) -> [[V; 2]; ROWS] {
+fn settle<V: Vector, const ROWS: usize>(
+    mut sums: [[V; 2]; ROWS],
+    losses: Losses,
+    overflowed: &mut bool,
+) -> [[V; 2]; ROWS] {
     for sum in sums.as_flattened_mut() {
         *overflowed |= sum.abs().max_lane() == f32::INFINITY;
         if losses.overflow_is_zero {
@@ -242,9 +302,17 @@ mod tests {
         let mut sum = 0.0;
         for (a, b) in terms.filter(|(a, b)| (a * b).abs() >= losses.least_term) {
             sum += a * b;
-            sum = if losses.half_sums { f16::from_f32(sum).to_f32() } else { sum };
+            sum = if losses.half_sums {
+                f16::from_f32(sum).to_f32()
+            } else {
+                sum
+            };
             if sum.abs() >= losses.sum_limit {
-                return if losses.overflow_is_zero { 0.0 } else { sum * f32::INFINITY };
+                return if losses.overflow_is_zero {
+                    0.0
+                } else {
+                    sum * f32::INFINITY
+                };
             }
         }
         sum
@@ -256,20 +324,53 @@ mod tests {
         for (case, isa) in Isa::available().flat_map(|isa| (0..12).map(move |case| (case, isa))) {
             let (rows, depth, columns) = (rng.usize(1..600), rng.usize(1..40), rng.usize(1..70));
             let scale = [0.02, 1.0, 150.0][case % 3];
-            let mut random = |len| -> Vec<f16> { (0..len).map(|_| f16::from_f32((rng.f32() * 2.0 - 1.0) * scale)).collect() };
+            let mut random = |len| -> Vec<f16> {
+                (0..len)
+                    .map(|_| f16::from_f32((rng.f32() * 2.0 - 1.0) * scale))
+                    .collect()
+            };
             let (a, b) = (random(2 * rows * depth), random(depth * columns));
             let losses = match case / 3 {
                 0 => Losses::NONE,
-                kind => Losses { least_term: 1.0 / 16384.0, sum_limit: 32768.0, overflow_is_zero: kind == 2, half_sums: kind == 3 },
+                kind => Losses {
+                    least_term: 1.0 / 16384.0,
+                    sum_limit: 32768.0,
+                    overflow_is_zero: kind == 2,
+                    half_sums: kind == 3,
+                },
             };
             let (operands, result) = (Element::F16, Element::F32);
-            let product = LossyProduct { rows, depth, columns, batches: vec![[0, 0], [1, 0]], operands, result, losses };
+            let product = LossyProduct {
+                rows,
+                depth,
+                columns,
+                batches: vec![[0, 0], [1, 0]],
+                operands,
+                result,
+                losses,
+            };
             let mut out = vec![f32::NAN; 2 * rows * columns];
-            isa.scope(|| product.run(Pool::serial(), cast_slice(&a), cast_slice(&b), cast_slice_mut(&mut out)));
+            isa.scope(|| {
+                product.run(
+                    Pool::serial(),
+                    cast_slice(&a),
+                    cast_slice(&b),
+                    cast_slice_mut(&mut out),
+                )
+            });
             for (index, &got) in out.iter().enumerate() {
                 let (row, column) = (index / columns, index % columns);
-                let terms = (0..depth).map(|k| (a[row * depth + k].to_f32(), b[k * columns + column].to_f32()));
-                assert_eq!(got, dot(terms, losses), "{isa:?}, {losses:?}, element {index}");
+                let terms = (0..depth).map(|k| {
+                    (
+                        a[row * depth + k].to_f32(),
+                        b[k * columns + column].to_f32(),
+                    )
+                });
+                assert_eq!(
+                    got,
+                    dot(terms, losses),
+                    "{isa:?}, {losses:?}, element {index}"
+                );
             }
         }
     }

@@ -32,7 +32,7 @@ pub struct Statistics {
 
 pub(crate) struct Machine {
     pub settings: Settings,
-    pub pool: Arc<Pool>,
+    pub pool: Pool,
     memory: Mutex<Memory>,
     statistics: Mutex<Statistics>,
     schedule: Mutex<Schedule>,
@@ -49,9 +49,19 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Machine {
-    pub fn new(settings: Settings, pool: Arc<Pool>) -> Arc<Self> {
-        let schedule = Schedule { faults: settings.faults.clone(), occasions: HashMap::new() };
-        Arc::new(Self { settings, pool, memory: Mutex::default(), statistics: Mutex::default(), schedule: schedule.into() })
+    pub fn new(settings: Settings) -> Arc<Self> {
+        let pool = Pool::new(settings.threads);
+        let schedule = Schedule {
+            faults: settings.faults.clone(),
+            occasions: HashMap::new(),
+        };
+        Arc::new(Self {
+            settings,
+            pool,
+            memory: Mutex::default(),
+            statistics: Mutex::default(),
+            schedule: schedule.into(),
+        })
     }
 
     /// The working memory. Holding it is the right to run: a die does one thing at a time.
@@ -68,14 +78,17 @@ impl Machine {
         let Schedule { faults, occasions } = &mut *lock(&self.schedule);
         let occasion = occasions.entry(failure).or_default();
         *occasion += 1;
-        faults.iter().any(|fault| fault.failure == failure && fault.occasions.contains(occasion))
+        faults
+            .iter()
+            .any(|fault| fault.failure == failure && fault.occasions.contains(occasion))
     }
 
     /// Adds `fault`, whose occasions count from the next one.
     pub fn inject(&self, Fault { failure, occasions }: Fault) {
         let mut schedule = lock(&self.schedule);
         let past = schedule.occasions.get(&failure).copied().unwrap_or(0);
-        let occasions = occasions.start().saturating_add(past)..=occasions.end().saturating_add(past);
+        let occasions =
+            occasions.start().saturating_add(past)..=occasions.end().saturating_add(past);
         schedule.faults.push(Fault { failure, occasions });
     }
 }

@@ -21,13 +21,23 @@ pub(crate) struct Recording {
 
 impl Recording {
     /// Writes the program if `settings` ask for that. `forms` is called only then.
-    pub fn start(settings: &Settings, hash: &str, forms: impl FnOnce() -> (Option<Text>, Option<Package>)) -> Result<Self> {
-        let stem = settings.record.as_ref().map(|directory| directory.join(hash));
+    pub fn start(
+        settings: &Settings,
+        hash: &str,
+        forms: impl FnOnce() -> (Option<Text>, Option<Package>),
+    ) -> Result<Self> {
+        let stem = settings
+            .record
+            .as_ref()
+            .map(|directory| directory.join(hash));
         if let Some(stem) = &stem {
             let (text, package) = forms();
-            text.map_or(Ok(()), |text| text.write(stem)).map_err(|error| failed(stem, &error))?;
+            text.map_or(Ok(()), |text| text.write(stem))
+                .map_err(|error| failed(stem, &error))?;
             let path = stem.with_extension("mlpackage");
-            package.map_or(Ok(()), |package| package.write(&path)).map_err(|error| failed(&path, &error))?;
+            package
+                .map_or(Ok(()), |package| package.write(&path))
+                .map_err(|error| failed(&path, &error))?;
         }
         Ok(Self { stem: stem.into() })
     }
@@ -38,7 +48,10 @@ impl Recording {
 
     /// Writes the dense values of a run of `function`, unless an earlier run's were written.
     pub fn finish(&self, function: &str, values: &[(Port, &[u8])]) -> Result<()> {
-        let Some(path) = lock(&self.stem).take().map(|stem| stem.with_extension("safetensors")) else {
+        let Some(path) = lock(&self.stem)
+            .take()
+            .map(|stem| stem.with_extension("safetensors"))
+        else {
             return Ok(());
         };
         let tensors = values.iter().map(|(port, bytes)| {
@@ -49,11 +62,16 @@ impl Recording {
                 DType::I8 => Dtype::I8,
                 _ => Dtype::U8,
             };
-            Ok((port.name, TensorView::new(dtype, port.ty.shape.clone(), bytes)?))
+            Ok((
+                port.name,
+                TensorView::new(dtype, port.ty.shape.clone(), bytes)?,
+            ))
         });
         let metadata = Some([("function".into(), function.into())].into());
         let tensors: Result<Vec<_>, safetensors::SafeTensorError> = tensors.collect();
-        tensors.and_then(|tensors| safetensors::serialize_to_file(tensors, metadata, &path)).map_err(|error| failed(&path, &error))
+        tensors
+            .and_then(|tensors| safetensors::serialize_to_file(tensors, metadata, &path))
+            .map_err(|error| failed(&path, &error))
     }
 }
 

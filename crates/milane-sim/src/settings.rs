@@ -85,8 +85,16 @@ impl Rule {
     /// The rules that a cautious program can obey all at once: the Neural Engine's, but for three
     /// that contradict programs known to train on it, and Core ML's.
     pub fn worst() -> impl Iterator<Item = Rule> {
-        let excluded = [Self::HalfSums, Self::FlushSubnormals, Self::NoLayoutOps, Self::DeclaredOrder];
-        Self::ALL.iter().copied().filter(move |rule| !excluded.contains(rule))
+        let excluded = [
+            Self::HalfSums,
+            Self::FlushSubnormals,
+            Self::NoLayoutOps,
+            Self::DeclaredOrder,
+        ];
+        Self::ALL
+            .iter()
+            .copied()
+            .filter(move |rule| !excluded.contains(rule))
     }
 }
 
@@ -124,21 +132,37 @@ pub struct Fault {
 impl Fault {
     /// On every occasion.
     pub fn always(failure: Failure) -> Self {
-        Self { failure, occasions: 1..=u64::MAX }
+        Self {
+            failure,
+            occasions: 1..=u64::MAX,
+        }
     }
 
     /// On the given occasion only.
     pub fn once(failure: Failure, occasion: u64) -> Self {
-        Self { failure, occasions: occasion..=occasion }
+        Self {
+            failure,
+            occasions: occasion..=occasion,
+        }
     }
 
     /// `NAME`, `NAME@N`, `NAME@N..` or `NAME@N..M`.
     fn parse(text: &str) -> Option<Self> {
         let (name, occasions) = text.split_once('@').unwrap_or((text, "1.."));
         let (first, last) = occasions.split_once("..").unwrap_or((occasions, occasions));
-        let last = if last.is_empty() { u64::MAX } else { last.parse().ok()? };
-        let first = first.parse().ok().filter(|first| (1..=last).contains(first))?;
-        Some(Self { failure: Failure::from_name(name)?, occasions: first..=last })
+        let last = if last.is_empty() {
+            u64::MAX
+        } else {
+            last.parse().ok()?
+        };
+        let first = first
+            .parse()
+            .ok()
+            .filter(|first| (1..=last).contains(first))?;
+        Some(Self {
+            failure: Failure::from_name(name)?,
+            occasions: first..=last,
+        })
     }
 }
 
@@ -161,12 +185,17 @@ pub struct Settings {
     pub faults: Vec<Fault>,
     /// A directory that receives each program, with the values of its first run.
     pub record: Option<PathBuf>,
+    /// The threads that compute; 0 means one for each core.
+    pub threads: usize,
 }
 
 impl Settings {
     /// `chip`, with only its published rules.
     pub fn new(chip: Chip) -> Self {
-        Self { chip, ..Self::default() }
+        Self {
+            chip,
+            ..Self::default()
+        }
     }
 
     /// `chip`, with the rules and faults that `MILANE_SIM` lists, recording into the directory that
@@ -174,7 +203,11 @@ impl Settings {
     pub fn from_env(chip: Chip) -> Result<Self, SettingsError> {
         let switches = env::var_os("MILANE_SIM").unwrap_or_default();
         let record = env::var_os("MILANE_SIM_RECORD").filter(|path| !path.is_empty());
-        Ok(Self { chip, record: record.map(PathBuf::from), ..switches.to_string_lossy().parse()? })
+        Ok(Self {
+            chip,
+            record: record.map(PathBuf::from),
+            ..switches.to_string_lossy().parse()?
+        })
     }
 
     /// Adds disputed rules.
@@ -191,7 +224,11 @@ impl Settings {
 
     /// The same machine with no fault and no recording, as probes want it.
     pub fn rules_only(&self) -> Self {
-        Self::new(self.chip).with_rules(self.rules.clone())
+        Self {
+            faults: Vec::new(),
+            record: None,
+            ..self.clone()
+        }
     }
 
     /// Whether `rule` holds.
@@ -205,12 +242,17 @@ impl FromStr for Settings {
     type Err = SettingsError;
 
     fn from_str(list: &str) -> Result<Self, SettingsError> {
-        let mut items = list.split(',').map(str::trim).filter(|item| !item.is_empty());
-        items.try_fold(Self::default(), |settings, item| match (Rule::from_name(item), Fault::parse(item)) {
-            _ if item == "worst" => Ok(settings.with_rules(Rule::worst())),
-            (Some(rule), _) => Ok(settings.with_rules([rule])),
-            (_, Some(fault)) => Ok(settings.with_fault(fault)),
-            _ => Err(SettingsError(item.into())),
+        let mut items = list
+            .split(',')
+            .map(str::trim)
+            .filter(|item| !item.is_empty());
+        items.try_fold(Self::default(), |settings, item| {
+            match (Rule::from_name(item), Fault::parse(item)) {
+                _ if item == "worst" => Ok(settings.with_rules(Rule::worst())),
+                (Some(rule), _) => Ok(settings.with_rules([rule])),
+                (_, Some(fault)) => Ok(settings.with_fault(fault)),
+                _ => Err(SettingsError(item.into())),
+            }
         })
     }
 }
@@ -226,7 +268,9 @@ impl fmt::Display for SettingsError {
         write!(
             f,
             "MILANE_SIM: cannot read {:?}. Give `worst`; a rule ({}); or a fault ({}), which may end in @N, @N.. or @N..M, counting from 1",
-            self.0, rules.join(", "), failures.join(", ")
+            self.0,
+            rules.join(", "),
+            failures.join(", ")
         )
     }
 }

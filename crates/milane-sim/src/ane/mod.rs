@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
 use milane_apple::ane::driver::{Blob, DeviceInfo, Driver, Error, Program};
-use milane_kernels::Pool;
+
 use milane_mil::{self as mil, Text, content_hash};
 
 use crate::eval::constant_bytes;
@@ -34,16 +34,24 @@ pub struct Ane {
 }
 
 impl Ane {
-    /// An engine that computes on `pool`.
-    pub fn new(settings: Settings, pool: Arc<Pool>) -> Self {
+    /// An engine with nothing compiled.
+    pub fn new(settings: Settings) -> Self {
         let rules = settings.rules.iter().map(|rule| rule.name());
         let device = DeviceInfo {
             chip: Some(settings.chip),
             architecture: settings.chip.architecture().into(),
-            build: ["simulated"].into_iter().chain(rules).collect::<Vec<_>>().join("+"),
+            build: ["simulated"]
+                .into_iter()
+                .chain(rules)
+                .collect::<Vec<_>>()
+                .join("+"),
             simulated: true,
         };
-        Self { machine: Machine::new(settings, pool), device, compiled: Mutex::default() }
+        Self {
+            machine: Machine::new(settings),
+            device,
+            compiled: Mutex::default(),
+        }
     }
 
     /// What the engine has done so far.
@@ -65,12 +73,20 @@ impl Ane {
                 return Err(Error::Exhausted(compiler_says("CompilationFailure", &why)));
             }
             if self.machine.suffers(Failure::Compile) {
-                return Err(Error::Compile(compiler_says("CompilationFailure", "injected fault")));
+                return Err(Error::Compile(compiler_says(
+                    "CompilationFailure",
+                    "injected fault",
+                )));
             }
         }
-        let program = parse(given).map_err(|why| Error::InvalidProgram(compiler_says("InvalidMILProgram", &why)))?;
+        let program = parse(given)
+            .map_err(|why| Error::InvalidProgram(compiler_says("InvalidMILProgram", &why)))?;
         let check = |function| rules::check_function(function, &self.machine.settings);
-        program.functions().iter().try_for_each(check).map_err(|why| Error::Compile(compiler_says("CompilationFailure", &why)))?;
+        program
+            .functions()
+            .iter()
+            .try_for_each(check)
+            .map_err(|why| Error::Compile(compiler_says("CompilationFailure", &why)))?;
         compiled.insert(hash.into());
         Ok(program)
     }
@@ -78,9 +94,15 @@ impl Ane {
     fn check_load(&self, program: &mil::Program) -> Result<(), Error> {
         let failure = |why: &str| format!("Program load failure (0x20004) (simulated: {why})");
         if self.statistics().loaded >= MAX_LOADED {
-            return Err(Error::Exhausted(failure(&format!("{MAX_LOADED} programs are loaded"))));
+            return Err(Error::Exhausted(failure(&format!(
+                "{MAX_LOADED} programs are loaded"
+            ))));
         }
-        if program.functions().iter().any(|function| constant_bytes(function) > MAX_CONSTANT_BYTES) {
+        if program
+            .functions()
+            .iter()
+            .any(|function| constant_bytes(function) > MAX_CONSTANT_BYTES)
+        {
             return Err(Error::Load(failure("the constants exceed 2 GiB")));
         }
         match self.machine.suffers(Failure::Load) {
@@ -96,13 +118,23 @@ impl Driver for Ane {
     }
 
     fn load(&self, text: &str, blobs: &[Blob<'_>]) -> Result<Box<dyn Program>, Error> {
-        let weights = blobs.iter().map(|blob| (blob.name.into(), Bytes::copy_from_slice(blob.bytes)));
-        let given = Text { source: text.into(), weights: weights.collect() };
-        let files = given.weights.iter().flat_map(|(name, file)| [name.as_bytes(), file]);
+        let weights = blobs
+            .iter()
+            .map(|blob| (blob.name.into(), Bytes::copy_from_slice(blob.bytes)));
+        let given = Text {
+            source: text.into(),
+            weights: weights.collect(),
+        };
+        let files = given
+            .weights
+            .iter()
+            .flat_map(|(name, file)| [name.as_bytes(), file]);
         let hash = content_hash([text.as_bytes()].into_iter().chain(files));
         let program = self.compile(&given, &hash)?;
         self.check_load(&program)?;
-        let recording = Recording::start(&self.machine.settings, &hash, || (Some(given), program.to_package().ok()));
+        let recording = Recording::start(&self.machine.settings, &hash, || {
+            (Some(given), program.to_package().ok())
+        });
         let loaded = recording.and_then(|recording| Loaded::new(&self.machine, program, recording));
         Ok(Box::new(loaded.map_err(Error::Load)?))
     }
@@ -114,9 +146,15 @@ impl Driver for Ane {
 
 fn parse(given: &Text) -> Result<mil::Program> {
     let mut weights = Weights::default();
-    given.weights.iter().for_each(|(name, file)| weights.insert(name, file.clone()));
+    given
+        .weights
+        .iter()
+        .for_each(|(name, file)| weights.insert(name, file.clone()));
     let listings = text::parse(&given.source, &weights)?;
-    let functions = listings.iter().map(|listing| assemble(listing, &|_| None)).collect::<Result<_>>()?;
+    let functions = listings
+        .iter()
+        .map(|listing| assemble(listing, &|_| None))
+        .collect::<Result<_>>()?;
     mil::Program::new(functions).map_err(|error| error.to_string())
 }
 

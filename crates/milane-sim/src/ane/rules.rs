@@ -2,7 +2,9 @@
 
 use milane_apple::{Chip, Surface};
 use milane_kernels::Losses;
-use milane_mil::{Binary, DType, Function, Op, Port, Reduce, Type, Unary, Value, Var, resolve_axis};
+use milane_mil::{
+    Binary, DType, Function, Op, Port, Reduce, Type, Unary, Value, Var, resolve_axis,
+};
 
 use crate::eval::{Behaviour, padded_layout};
 use crate::{Result, Rule, Settings, require};
@@ -42,11 +44,20 @@ pub(super) fn check_function(function: &Function, settings: &Settings) -> Result
     require!(!function.inputs().is_empty(), "a function needs an input");
     for Port { name, ty, .. } in function.inputs().into_iter().chain(function.outputs()) {
         let takes_f32 = settings.chip >= Chip::M3 && !settings.has(Rule::HalfPorts);
-        let is_known = matches!(ty.dtype, DType::F16 | DType::I8) || (ty.dtype == DType::F32 && takes_f32);
-        require!(is_known && ty.rank() > 0, "port '{name}' cannot be {ty} on an {}", settings.chip);
+        let is_known =
+            matches!(ty.dtype, DType::F16 | DType::I8) || (ty.dtype == DType::F32 && takes_f32);
+        require!(
+            is_known && ty.rank() > 0,
+            "port '{name}' cannot be {ty} on an {}",
+            settings.chip
+        );
     }
     let compiler = Compiler { function, settings };
-    function.values().iter().try_for_each(|value| compiler.check(value).map_err(|why| format!("'{}': {why}", value.name)))
+    function.values().iter().try_for_each(|value| {
+        compiler
+            .check(value)
+            .map_err(|why| format!("'{}': {why}", value.name))
+    })
 }
 
 struct Compiler<'a> {
@@ -64,7 +75,9 @@ impl Compiler<'_> {
     }
 
     fn check(&self, value: &Value) -> Result<()> {
-        let Some(op) = value.op() else { return self.check_shape(&value.ty) };
+        let Some(op) = value.op() else {
+            return self.check_shape(&value.ty);
+        };
         if !op.is_constant() {
             self.check_shape(&value.ty)?;
             self.check_types(op, &value.ty)?;
@@ -77,8 +90,15 @@ impl Compiler<'_> {
         require!(ty.rank() <= MAX_RANK, "{ty} has more than {MAX_RANK} axes");
         let chip = self.settings.chip;
         for (from_end, &extent) in ty.shape.iter().rev().enumerate() {
-            let limit = if from_end < 2 && chip <= Chip::M3 { MAX_EARLY_PLANE_AXIS } else { MAX_AXIS };
-            require!(extent <= limit, "{ty} has an axis above {limit}, the limit of an {chip}");
+            let limit = if from_end < 2 && chip <= Chip::M3 {
+                MAX_EARLY_PLANE_AXIS
+            } else {
+                MAX_AXIS
+            };
+            require!(
+                extent <= limit,
+                "{ty} has an axis above {limit}, the limit of an {chip}"
+            );
         }
         Ok(())
     }
@@ -87,7 +107,8 @@ impl Compiler<'_> {
     fn check_types(&self, op: &Op, result: &Type) -> Result<()> {
         let operands = op.operands();
         for ty in operands.iter().map(|&var| self.ty(var)).chain([result]) {
-            let is_wide = ty.dtype == DType::I32 || (ty.dtype == DType::F32 && !matches!(op, Op::Cast { .. }));
+            let is_wide = ty.dtype == DType::I32
+                || (ty.dtype == DType::F32 && !matches!(op, Op::Cast { .. }));
             require!(!is_wide, "{} cannot compute with {ty}", op.name());
         }
         Ok(())
@@ -96,22 +117,51 @@ impl Compiler<'_> {
     fn check_op(&self, op: &Op) -> Result<()> {
         let chip = self.settings.chip;
         match *op {
-            Op::Concat { ref values, axis, .. } => {
+            Op::Concat {
+                ref values, axis, ..
+            } => {
                 require!(axis >= 0, "concat needs a positive axis");
-                let joins_width = values.len() > 1 && axis as usize + 1 == self.ty(values[0]).rank();
-                require!(!(joins_width && matches!(chip, Chip::M2 | Chip::M3)), "an {chip} cannot concat along the width");
+                let joins_width =
+                    values.len() > 1 && axis as usize + 1 == self.ty(values[0]).rank();
+                require!(
+                    !(joins_width && matches!(chip, Chip::M2 | Chip::M3)),
+                    "an {chip} cannot concat along the width"
+                );
             }
             Op::Conv { x, weight, .. } => {
                 let shape = &self.ty(x).shape;
-                require!(shape[1] <= MAX_CONV_INPUTS, "conv cannot sum {} channels", shape[1]);
-                require!(shape[0] == 1 || self.is_constant(weight), "conv of a batch needs a constant weight");
+                require!(
+                    shape[1] <= MAX_CONV_INPUTS,
+                    "conv cannot sum {} channels",
+                    shape[1]
+                );
+                require!(
+                    shape[0] == 1 || self.is_constant(weight),
+                    "conv of a batch needs a constant weight"
+                );
             }
-            Op::Binary { kind: Binary::Mul, x, y } => {
-                let reduces = |var| matches!(self.function.value(var).op(), Some(Op::Reduce { .. }));
-                let is_zero = |var| self.function.value(var).constant().is_some_and(|c| c.values().all(|v| v == 0.0));
-                require!(!(reduces(x) && is_zero(y) || reduces(y) && is_zero(x)), "a reduction times 0 faults the compiler");
+            Op::Binary {
+                kind: Binary::Mul,
+                x,
+                y,
+            } => {
+                let reduces =
+                    |var| matches!(self.function.value(var).op(), Some(Op::Reduce { .. }));
+                let is_zero = |var| {
+                    self.function
+                        .value(var)
+                        .constant()
+                        .is_some_and(|c| c.values().all(|v| v == 0.0))
+                };
+                require!(
+                    !(reduces(x) && is_zero(y) || reduces(y) && is_zero(x)),
+                    "a reduction times 0 faults the compiler"
+                );
             }
-            Op::LayerNorm { .. } => require!(chip >= Chip::M3, "layer_norm faults the compiler for an {chip}"),
+            Op::LayerNorm { .. } => require!(
+                chip >= Chip::M3,
+                "layer_norm faults the compiler for an {chip}"
+            ),
             _ => {}
         }
         Ok(())
@@ -120,7 +170,9 @@ impl Compiler<'_> {
     fn check_disputed(&self, op: &Op) -> Result<()> {
         let breaks = |rule| match (rule, op) {
             (Rule::NoConcat, Op::Concat { .. }) => true,
-            (Rule::PlainConv, Op::Conv { weight, bias, .. }) => bias.is_some() || !self.is_constant(*weight),
+            (Rule::PlainConv, Op::Conv { weight, bias, .. }) => {
+                bias.is_some() || !self.is_constant(*weight)
+            }
             (Rule::PowerOfTwoSoftmax, Op::Softmax { x, axis }) => {
                 let ty = self.ty(*x);
                 resolve_axis(*axis, ty.rank()).is_ok_and(|axis| !ty.shape[axis].is_power_of_two())
@@ -128,7 +180,15 @@ impl Compiler<'_> {
             (Rule::ProvenOps, _) => !self.is_proven(op),
             (Rule::NoLayoutOps, _) => matches!(
                 op,
-                Op::Reshape { .. } | Op::Transpose { .. } | Op::Reduce { .. } | Op::SliceBySize { .. } | Op::SliceByIndex { .. } | Op::Binary { kind: Binary::Pow, .. }
+                Op::Reshape { .. }
+                    | Op::Transpose { .. }
+                    | Op::Reduce { .. }
+                    | Op::SliceBySize { .. }
+                    | Op::SliceByIndex { .. }
+                    | Op::Binary {
+                        kind: Binary::Pow,
+                        ..
+                    }
             ),
             _ => false,
         };
@@ -147,23 +207,43 @@ impl Compiler<'_> {
             Op::Unary { kind, .. } => matches!(kind, Unary::Sigmoid | Unary::Tanh),
             Op::Reduce { kind, .. } => matches!(kind, Reduce::Sum | Reduce::Max),
             Op::Conv { weight, .. } => self.ty(weight).shape[2..] == [1, 1],
-            Op::Const { .. } | Op::MatMul { .. } | Op::Softmax { .. } | Op::Reshape { .. } | Op::Transpose { .. } | Op::SliceBySize { .. } | Op::Quantize { .. } | Op::Dequantize { .. } => true,
+            Op::Const { .. }
+            | Op::MatMul { .. }
+            | Op::Softmax { .. }
+            | Op::Reshape { .. }
+            | Op::Transpose { .. }
+            | Op::SliceBySize { .. }
+            | Op::Quantize { .. }
+            | Op::Dequantize { .. } => true,
             _ => false,
         }
     }
 }
 
 /// Whether the engine runs with these surfaces, each given with its port, in the order of their indices.
-pub(super) fn check_request(inputs: &[(Port, &Surface)], outputs: &[(Port, &Surface)], settings: &Settings) -> Result<()> {
+pub(super) fn check_request(
+    inputs: &[(Port, &Surface)],
+    outputs: &[(Port, &Surface)],
+    settings: &Settings,
+) -> Result<()> {
     let ports = || inputs.iter().chain(outputs);
     for (Port { name, ty, .. }, surface) in ports() {
         let ((_, wanted), given) = (padded_layout(ty, Surface::ROW_ALIGN), surface.size());
-        require!(wanted <= given, "'{name}', {ty} with padded rows, takes {wanted} bytes; its surface has {given}");
+        require!(
+            wanted <= given,
+            "'{name}', {ty} with padded rows, takes {wanted} bytes; its surface has {given}"
+        );
     }
     let any_pair = |ports: &[(Port, &Surface)], wrong: fn(&usize, &usize) -> bool| {
-        ports.windows(2).any(|pair| wrong(&pair[0].1.size(), &pair[1].1.size()))
+        ports
+            .windows(2)
+            .any(|pair| wrong(&pair[0].1.size(), &pair[1].1.size()))
     };
-    let is_narrow = |ty: &Type| ty.shape.last().is_some_and(|&width| width < 64 || width % 32 != 0);
+    let is_narrow = |ty: &Type| {
+        ty.shape
+            .last()
+            .is_some_and(|&width| width < 64 || width % 32 != 0)
+    };
     let breaks = |rule| match rule {
         Rule::OneInput => inputs.len() > 1,
         Rule::EqualInputs => any_pair(inputs, usize::ne),

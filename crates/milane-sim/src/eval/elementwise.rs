@@ -4,7 +4,9 @@ use std::ops::{Deref, DerefMut};
 
 use milane_kernels::Binary::{Add, Div, Equal, Lesser, Mul, NotEqual, Sub};
 use milane_kernels::{Binary, ChainBuilder, Element, Unary, Value, View};
-use milane_mil::{self as mil, Bounded, DType, Function, GeluMode, Guarded, Op, Sloped, Tensor, Type};
+use milane_mil::{
+    self as mil, Bounded, DType, Function, GeluMode, Guarded, Op, Sloped, Tensor, Type,
+};
 
 use super::planner::{Planner, Slot};
 use super::{Behaviour, element, padded_layout};
@@ -17,22 +19,42 @@ const LEAST_NORMAL: f32 = 1.0 / 16384.0;
 
 pub(super) fn is_elementwise(op: &Op) -> bool {
     use Op::*;
-    matches!(op, Unary { .. } | Guarded { .. } | Sloped { .. } | Bounded { .. } | Gelu { .. } | Binary { .. } | Select { .. } | Cast { .. })
+    matches!(
+        op,
+        Unary { .. }
+            | Guarded { .. }
+            | Sloped { .. }
+            | Bounded { .. }
+            | Gelu { .. }
+            | Binary { .. }
+            | Select { .. }
+            | Cast { .. }
+    )
 }
 
 /// For each value, whether it is element-wise, and read once, by such an op of the same shape.
 pub(super) fn inlined(function: &Function) -> Vec<bool> {
     let values = function.values();
     let mut reads = vec![0; values.len()];
-    let operands = values.iter().filter_map(|value| value.op()).flat_map(Op::operands);
-    operands.chain(function.outputs().iter().map(|port| port.var)).for_each(|var| reads[var.index()] += 1);
+    let operands = values
+        .iter()
+        .filter_map(|value| value.op())
+        .flat_map(Op::operands);
+    operands
+        .chain(function.outputs().iter().map(|port| port.var))
+        .for_each(|var| reads[var.index()] += 1);
 
     let (mut inlined, mut depths) = (vec![false; values.len()], vec![0; values.len()]);
     for (index, value) in values.iter().enumerate() {
-        let Some(op) = value.op().filter(|op| is_elementwise(op)) else { continue };
+        let Some(op) = value.op().filter(|op| is_elementwise(op)) else {
+            continue;
+        };
         depths[index] = 1;
         for operand in op.operands().iter().map(|var| var.index()) {
-            if reads[operand] == 1 && (1..MAX_DEPTH).contains(&depths[operand]) && values[operand].ty.shape == value.ty.shape {
+            if reads[operand] == 1
+                && (1..MAX_DEPTH).contains(&depths[operand])
+                && values[operand].ty.shape == value.ty.shape
+            {
                 inlined[operand] = true;
                 depths[index] = depths[index].max(depths[operand] + 1);
             }
@@ -65,13 +87,27 @@ impl DerefMut for Loop {
 
 impl Planner<'_> {
     /// The tensor of `shape` whose elements `body` describes.
-    pub fn map(&mut self, shape: &[usize], body: impl FnOnce(&Self, &mut Loop) -> Value) -> Result<Slot> {
-        let mut each = Loop { chain: ChainBuilder::new(shape), shape: shape.into(), inputs: Vec::new(), behaviour: self.behaviour };
+    pub fn map(
+        &mut self,
+        shape: &[usize],
+        body: impl FnOnce(&Self, &mut Loop) -> Value,
+    ) -> Result<Slot> {
+        let mut each = Loop {
+            chain: ChainBuilder::new(shape),
+            shape: shape.into(),
+            inputs: Vec::new(),
+            behaviour: self.behaviour,
+        };
         let result = body(self, &mut each);
         let chain = each.chain.finish(&[result]);
-        self.step(&each.inputs.iter().collect::<Vec<_>>(), result.element(), shape, move |context, inputs, output| {
-            chain.run(context.pool, inputs, &mut [output]);
-        })
+        self.step(
+            &each.inputs.iter().collect::<Vec<_>>(),
+            result.element(),
+            shape,
+            move |context, inputs, output| {
+                chain.run(context.pool, inputs, &mut [output]);
+            },
+        )
     }
 
     /// `x` as the device would store it in `element`.
@@ -100,7 +136,9 @@ impl Planner<'_> {
     }
 
     pub fn elementwise(&mut self, op: &Op, ty: &Type) -> Result<Slot> {
-        self.map(&ty.shape, |planner, each| planner.expression(op, ty.dtype, each))
+        self.map(&ty.shape, |planner, each| {
+            planner.expression(op, ty.dtype, each)
+        })
     }
 
     fn expression(&self, op: &Op, dtype: DType, each: &mut Loop) -> Value {
@@ -110,11 +148,19 @@ impl Planner<'_> {
                 Some(op) if self.inlined[var.index()] => self.expression(op, value.ty.dtype, each),
                 _ => each.stored(&self.slot(var)),
             };
-            if value.ty.dtype == DType::Bool { stored } else { each.widen(stored) }
+            if value.ty.dtype == DType::Bool {
+                stored
+            } else {
+                each.widen(stored)
+            }
         });
         let operands: Vec<_> = operands.collect();
         let result = each.apply(op, &operands);
-        if dtype == DType::Bool { result } else { each.store(result, element(dtype)) }
+        if dtype == DType::Bool {
+            result
+        } else {
+            each.store(result, element(dtype))
+        }
     }
 }
 
@@ -180,24 +226,60 @@ impl Loop {
             Op::Binary { kind, .. } => self.mil_binary(*kind, x, operands[1]),
             Op::Select { .. } => self.select(x, operands[1], operands[2]),
             Op::Guarded { kind, epsilon, .. } => {
-                let x = if scalar(epsilon) == 0.0 { x } else { self.with(Add, x, scalar(epsilon)) };
+                let x = if scalar(epsilon) == 0.0 {
+                    x
+                } else {
+                    self.with(Add, x, scalar(epsilon))
+                };
                 match kind {
                     Guarded::Inverse => self.unary(Unary::Reciprocal, x),
                     Guarded::Log => self.unary(Unary::Log, x),
                     Guarded::Rsqrt => self.through(&[Unary::Sqrt, Unary::Reciprocal], x),
                 }
             }
-            Op::Sloped { kind: Sloped::Elu, alpha, .. } => self.unary(Unary::Elu { alpha: scalar(alpha) }, x),
-            Op::Sloped { kind: Sloped::LeakyRelu, alpha, .. } => self.unary(Unary::LeakyRelu { alpha: scalar(alpha) }, x),
-            Op::Bounded { kind, alpha, beta, .. } => match (kind, scalar(alpha), scalar(beta)) {
+            Op::Sloped {
+                kind: Sloped::Elu,
+                alpha,
+                ..
+            } => self.unary(
+                Unary::Elu {
+                    alpha: scalar(alpha),
+                },
+                x,
+            ),
+            Op::Sloped {
+                kind: Sloped::LeakyRelu,
+                alpha,
+                ..
+            } => self.unary(
+                Unary::LeakyRelu {
+                    alpha: scalar(alpha),
+                },
+                x,
+            ),
+            Op::Bounded {
+                kind, alpha, beta, ..
+            } => match (kind, scalar(alpha), scalar(beta)) {
                 (Bounded::Clip, min, max) => self.unary(Unary::Clamp { min, max }, x),
-                (Bounded::SigmoidHard, alpha, beta) => self.unary(Unary::HardSigmoid { alpha, beta }, x),
+                (Bounded::SigmoidHard, alpha, beta) => {
+                    self.unary(Unary::HardSigmoid { alpha, beta }, x)
+                }
             },
-            Op::Gelu { mode: GeluMode::Exact, .. } => self.unary(Unary::Gelu, x),
-            Op::Gelu { mode: GeluMode::Tanh, .. } => self.tanh_gelu(x),
+            Op::Gelu {
+                mode: GeluMode::Exact,
+                ..
+            } => self.unary(Unary::Gelu, x),
+            Op::Gelu {
+                mode: GeluMode::Tanh,
+                ..
+            } => self.tanh_gelu(x),
             Op::Cast { dtype, .. } => {
                 let x = self.cast(x, Element::F32);
-                if *dtype == DType::Bool { self.with(NotEqual, x, 0.0) } else { x }
+                if *dtype == DType::Bool {
+                    self.with(NotEqual, x, 0.0)
+                } else {
+                    x
+                }
             }
             _ => unreachable!("{} is not element-wise", op.name()),
         }
@@ -252,7 +334,11 @@ impl Loop {
             Xor => Binary::LogicalXor,
         };
         let result = self.binary(op, x, y);
-        if kind == FloorDiv { self.unary(Unary::Floor, result) } else { result }
+        if kind == FloorDiv {
+            self.unary(Unary::Floor, result)
+        } else {
+            result
+        }
     }
 
     /// Devices differ on ties, so the simulator takes the side that WebNN does not.
@@ -261,18 +347,37 @@ impl Loop {
         let distance = self.binary(Sub, x, even);
         let distance = self.unary(Unary::Abs, distance);
         let is_tie = self.with(Equal, distance, 0.5);
-        let outward = self.through(&[Unary::Sign, Unary::Linear { alpha: 0.5, beta: 0.0 }], x);
+        let outward = self.through(
+            &[
+                Unary::Sign,
+                Unary::Linear {
+                    alpha: 0.5,
+                    beta: 0.0,
+                },
+            ],
+            x,
+        );
         let away = self.binary(Add, x, outward);
         self.select(is_tie, away, even)
     }
 
     /// Straight lines between knots half a unit apart, which are off by the published 0.003.
     fn coarse_sigmoid(&mut self, x: Value) -> Value {
-        let x = self.unary(Unary::Clamp { min: -32.0, max: 32.0 }, x);
+        let x = self.unary(
+            Unary::Clamp {
+                min: -32.0,
+                max: 32.0,
+            },
+            x,
+        );
         let position = self.with(Div, x, 0.5);
         let knot = self.unary(Unary::Floor, position);
-        let [below, above] = [0.0, 0.5].map(|beta| self.through(&[Unary::Linear { alpha: 0.5, beta }, Unary::Sigmoid], knot));
-        let (rise, fraction) = (self.binary(Sub, above, below), self.binary(Sub, position, knot));
+        let [below, above] = [0.0, 0.5]
+            .map(|beta| self.through(&[Unary::Linear { alpha: 0.5, beta }, Unary::Sigmoid], knot));
+        let (rise, fraction) = (
+            self.binary(Sub, above, below),
+            self.binary(Sub, position, knot),
+        );
         let rise = self.binary(Mul, rise, fraction);
         self.binary(Add, below, rise)
     }
@@ -281,7 +386,13 @@ impl Loop {
     fn tanh_gelu(&mut self, x: Value) -> Value {
         let slope = (8.0 / std::f32::consts::PI).sqrt();
         let square = self.binary(Mul, x, x);
-        let factor = self.unary(Unary::Linear { alpha: 0.044715 * slope, beta: slope }, square);
+        let factor = self.unary(
+            Unary::Linear {
+                alpha: 0.044715 * slope,
+                beta: slope,
+            },
+            square,
+        );
         let argument = self.binary(Mul, x, factor);
         let gate = self.unary(Unary::Sigmoid, argument);
         self.binary(Mul, x, gate)

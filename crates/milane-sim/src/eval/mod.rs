@@ -80,18 +80,31 @@ pub(crate) fn corrupt(dtype: DType, count: usize, bytes: &mut [u8]) {
     let mut chain = ChainBuilder::new(&[count]);
     let right = chain.previous(0, element(dtype));
     let right = chain.cast(right, Element::F32);
-    let wrong = chain.unary(Unary::Linear { alpha: -1.5, beta: 1.0 }, right);
+    let wrong = chain.unary(
+        Unary::Linear {
+            alpha: -1.5,
+            beta: 1.0,
+        },
+        right,
+    );
     let wrong = chain.cast(wrong, element(dtype));
-    chain.finish(&[wrong]).run(Pool::serial(), &[], &mut [bytes]);
+    chain
+        .finish(&[wrong])
+        .run(Pool::serial(), &[], &mut [bytes]);
 }
 
 /// The size of all the constants of `function`.
 pub(crate) fn constant_bytes(function: &Function) -> u64 {
-    let ops = function.values().iter().filter_map(|value| value.op().filter(|op| op.is_constant()));
-    let sizes = ops.flat_map(|op| op.arguments()).map(|(_, argument)| match argument {
-        Argument::Literal(Literal::Tensor(tensor)) => tensor.bytes().len() as u64,
-        _ => 0,
-    });
+    let ops = function
+        .values()
+        .iter()
+        .filter_map(|value| value.op().filter(|op| op.is_constant()));
+    let sizes = ops
+        .flat_map(|op| op.arguments())
+        .map(|(_, argument)| match argument {
+            Argument::Literal(Literal::Tensor(tensor)) => tensor.bytes().len() as u64,
+            _ => 0,
+        });
     sizes.sum()
 }
 
@@ -104,11 +117,18 @@ struct Context<'a> {
 
 impl<'a> Context<'a> {
     fn new(pool: &'a Pool) -> Self {
-        Self { pool, overflowed: false.into(), index_escaped: false.into() }
+        Self {
+            pool,
+            overflowed: false.into(),
+            index_escaped: false.into(),
+        }
     }
 
     fn check(&self) -> Result<()> {
-        require!(!self.index_escaped.get(), "an index is negative or out of bounds, which is undefined");
+        require!(
+            !self.index_escaped.get(),
+            "an index is negative or out of bounds, which is undefined"
+        );
         Ok(())
     }
 }
@@ -142,7 +162,13 @@ pub(crate) struct Plan {
 impl Plan {
     /// Runs on the function's inputs followed by its states. Calls `receive` with the position and
     /// the dense data of each output, then of each state. Returns whether a product overflowed.
-    pub fn run(&self, pool: &Pool, memory: &mut Memory, inputs: &[&[u8]], receive: &mut dyn FnMut(usize, &[u8])) -> Result<bool> {
+    pub fn run(
+        &self,
+        pool: &Pool,
+        memory: &mut Memory,
+        inputs: &[&[u8]],
+        receive: &mut dyn FnMut(usize, &[u8]),
+    ) -> Result<bool> {
         let context = Context::new(pool);
         let mut computed: Vec<Option<Aligned>> = vec![None; self.buffers.len()];
         for step in &self.steps {
@@ -150,7 +176,11 @@ impl Plan {
                 unreachable!("a step writes a computed buffer")
             };
             let mut output = memory.take(len)?;
-            let operands: Vec<_> = step.inputs.iter().map(|&id| self.read(id, inputs, &computed)).collect();
+            let operands: Vec<_> = step
+                .inputs
+                .iter()
+                .map(|&id| self.read(id, inputs, &computed))
+                .collect();
             (step.kernel)(&context, &operands, &mut output[..len]);
             computed[step.output] = Some(output);
             memory.give_back(step.frees.iter().filter_map(|&id| computed[id].take()));
@@ -163,11 +193,18 @@ impl Plan {
         Ok(context.overflowed.get())
     }
 
-    fn read<'a>(&'a self, id: usize, inputs: &[&'a [u8]], computed: &'a [Option<Aligned>]) -> &'a [u8] {
+    fn read<'a>(
+        &'a self,
+        id: usize,
+        inputs: &[&'a [u8]],
+        computed: &'a [Option<Aligned>],
+    ) -> &'a [u8] {
         match self.buffers[id] {
             Buffer::Constant(ref bytes) => bytes,
             Buffer::Input(position) => inputs[position],
-            Buffer::Computed { len } => &computed[id].as_ref().expect("a buffer outlives its readers")[..len],
+            Buffer::Computed { len } => &computed[id]
+                .as_ref()
+                .expect("a buffer outlives its readers")[..len],
         }
     }
 }

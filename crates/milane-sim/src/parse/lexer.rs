@@ -10,12 +10,17 @@ pub(super) struct Lexer<'a> {
 
 impl<'a> Lexer<'a> {
     pub fn new(source: &'a str) -> Self {
-        Self { source, rest: source }
+        Self {
+            source,
+            rest: source,
+        }
     }
 
     /// The number of the current line, from 1.
     pub fn line(&self) -> usize {
-        1 + self.source[..self.source.len() - self.rest.len()].matches('\n').count()
+        1 + self.source[..self.source.len() - self.rest.len()]
+            .matches('\n')
+            .count()
     }
 
     pub fn is_at_end(&self) -> bool {
@@ -25,24 +30,37 @@ impl<'a> Lexer<'a> {
     /// Consumes `symbol` if it comes next.
     pub fn eat(&mut self, symbol: &str) -> bool {
         self.rest = self.rest.trim_ascii_start();
-        self.rest.strip_prefix(symbol).map(|rest| self.rest = rest).is_some()
+        self.rest
+            .strip_prefix(symbol)
+            .map(|rest| self.rest = rest)
+            .is_some()
     }
 
     pub fn expect(&mut self, symbol: &str) -> Result<()> {
-        require!(self.eat(symbol), "expected '{symbol}', found {}", self.found());
+        require!(
+            self.eat(symbol),
+            "expected '{symbol}', found {}",
+            self.found()
+        );
         Ok(())
     }
 
     /// The identifier or number that comes next, which may be empty.
     pub fn peek_word(&mut self) -> &'a str {
         self.rest = self.rest.trim_ascii_start();
-        let ends = |byte: u8| !(byte.is_ascii_alphanumeric() || matches!(byte, b'_' | b'@' | b'.' | b'+' | b'-'));
+        let ends = |byte: u8| {
+            !(byte.is_ascii_alphanumeric() || matches!(byte, b'_' | b'@' | b'.' | b'+' | b'-'))
+        };
         &self.rest[..self.rest.bytes().position(ends).unwrap_or(self.rest.len())]
     }
 
     pub fn word(&mut self) -> Result<&'a str> {
         let word = self.peek_word();
-        require!(!word.is_empty(), "expected a name or a number, found {}", self.found());
+        require!(
+            !word.is_empty(),
+            "expected a name or a number, found {}",
+            self.found()
+        );
         self.rest = &self.rest[word.len()..];
         Ok(word)
     }
@@ -64,7 +82,9 @@ impl<'a> Lexer<'a> {
 
 /// A decimal or hexadecimal floating-point number.
 pub(super) fn float(word: &str) -> Option<f64> {
-    let (sign, digits) = word.strip_prefix('-').map_or((1.0, word), |digits| (-1.0, digits));
+    let (sign, digits) = word
+        .strip_prefix('-')
+        .map_or((1.0, word), |digits| (-1.0, digits));
     let Some(hexadecimal) = digits.strip_prefix("0x") else {
         return word.parse().ok();
     };

@@ -12,8 +12,13 @@ const MAX_RANK: usize = 16;
 
 /// The functions of a program. Errors name the line.
 pub(crate) fn parse(source: &str, weights: &Weights) -> Result<Vec<Listing>> {
-    let mut parser = Parser { lexer: Lexer::new(source), weights };
-    parser.program().map_err(|why| format!("model.mil:{}: {why}", parser.lexer.line()))
+    let mut parser = Parser {
+        lexer: Lexer::new(source),
+        weights,
+    };
+    parser
+        .program()
+        .map_err(|why| format!("model.mil:{}: {why}", parser.lexer.line()))
 }
 
 struct Parser<'a> {
@@ -23,11 +28,17 @@ struct Parser<'a> {
 
 impl Parser<'_> {
     fn symbols(&mut self, symbols: &str) -> Result<()> {
-        symbols.split(' ').try_for_each(|symbol| self.lexer.expect(symbol))
+        symbols
+            .split(' ')
+            .try_for_each(|symbol| self.lexer.expect(symbol))
     }
 
     /// Items separated by commas, up to `close`.
-    fn list<T>(&mut self, close: &str, mut item: impl FnMut(&mut Self) -> Result<T>) -> Result<Vec<T>> {
+    fn list<T>(
+        &mut self,
+        close: &str,
+        mut item: impl FnMut(&mut Self) -> Result<T>,
+    ) -> Result<Vec<T>> {
         let mut items = Vec::new();
         while !self.lexer.eat(close) {
             if !items.is_empty() {
@@ -83,7 +94,12 @@ impl Parser<'_> {
         self.symbols("-> (")?;
         let outputs = self.list(")", Self::name)?;
         self.lexer.expect(";")?;
-        Ok(Listing { name, inputs, statements, outputs })
+        Ok(Listing {
+            name,
+            inputs,
+            statements,
+            outputs,
+        })
     }
 
     fn statement(&mut self) -> Result<Statement> {
@@ -95,7 +111,11 @@ impl Parser<'_> {
         self.lexer.expect("(")?;
         let arguments = self.list(")", |p| {
             let key = p.key()?;
-            let bindings = if p.lexer.eat("(") { p.list(")", Self::binding)? } else { vec![p.binding()?] };
+            let bindings = if p.lexer.eat("(") {
+                p.list(")", Self::binding)?
+            } else {
+                vec![p.binding()?]
+            };
             Ok((key, bindings))
         })?;
         let mut attributes = Vec::new();
@@ -104,13 +124,21 @@ impl Parser<'_> {
             attributes.retain(|(key, _)| key != "name");
         }
         self.lexer.expect(";")?;
-        Ok(Statement { name, ty, op, arguments, attributes })
+        Ok(Statement {
+            name,
+            ty,
+            op,
+            arguments,
+            attributes,
+        })
     }
 
     fn binding(&mut self) -> Result<Binding> {
         match self.lexer.peek_word() {
             word @ ("true" | "false") => Err(format!("a bare {word} needs its type: bool({word})")),
-            word if matches!(word, "tensor" | "string") || DType::from_name(word).is_some() => self.literal().map(Binding::Literal),
+            word if matches!(word, "tensor" | "string") || DType::from_name(word).is_some() => {
+                self.literal().map(Binding::Literal)
+            }
             _ => self.name().map(Binding::Name),
         }
     }
@@ -135,7 +163,10 @@ impl Parser<'_> {
         let dtype = self.dtype()?;
         self.symbols(", [")?;
         let shape = self.list("]", |p| p.integer())?;
-        require!(shape.len() <= MAX_RANK, "a tensor has more than {MAX_RANK} axes");
+        require!(
+            shape.len() <= MAX_RANK,
+            "a tensor has more than {MAX_RANK} axes"
+        );
         self.lexer.expect(">").map(|()| Type::new(dtype, shape))
     }
 
@@ -146,7 +177,8 @@ impl Parser<'_> {
 
     fn integer<T: std::str::FromStr>(&mut self) -> Result<T> {
         let word = self.lexer.word()?;
-        word.parse().map_err(|_| format!("'{word}' is not an integer in range"))
+        word.parse()
+            .map_err(|_| format!("'{word}' is not an integer in range"))
     }
 
     fn string(&mut self) -> Result<String> {
@@ -170,7 +202,11 @@ impl Parser<'_> {
             self.weights.tensor(&path, offset, ty)?
         } else {
             let values = self.elements(ty.dtype, ty.rank())?;
-            require!(values.len() == ty.elements(), "{ty} is given {} values", values.len());
+            require!(
+                values.len() == ty.elements(),
+                "{ty} is given {} values",
+                values.len()
+            );
             Tensor::from_values(ty, values).map_err(|error| error.to_string())?
         };
         self.lexer.expect(")").map(|()| Literal::Tensor(tensor))
@@ -185,8 +221,13 @@ impl Parser<'_> {
         let value = match dtype {
             DType::F16 | DType::F32 => float(word),
             DType::Bool => word.parse::<bool>().ok().map(f64::from),
-            _ => word.parse().ok().filter(|&value| Tensor::scalar(dtype, value).values().eq([value])),
+            _ => word
+                .parse()
+                .ok()
+                .filter(|&value| Tensor::scalar(dtype, value).values().eq([value])),
         };
-        Ok(vec![value.ok_or_else(|| format!("'{word}' is not a value of type {dtype}"))?])
+        Ok(vec![value.ok_or_else(|| {
+            format!("'{word}' is not a value of type {dtype}")
+        })?])
     }
 }
