@@ -1,0 +1,2 @@
+//! The dashboard, benchmarks, doctor and conformance runner behind the `milane` command.
+#![forbid(unsafe_code)]
