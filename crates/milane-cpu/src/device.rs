@@ -6,6 +6,7 @@ use milane_graph::{Error, Precision, Result};
 use milane_kernels::{Aligned, Isa, Pool, matmul};
 
 use crate::Options;
+use crate::packed::PackedConstants;
 use crate::profile::Profile;
 
 /// More threads than any machine can use; a larger count is a mistake.
@@ -18,6 +19,7 @@ pub(crate) struct Device {
     pub isa: Isa,
     pub precision: Precision,
     pub profile: Profile,
+pub packed: PackedConstants,
     /// Idle arenas: as many as dispatches have overlapped, whatever the number of programs.
     arenas: Mutex<Vec<Aligned>>,
 }
@@ -34,7 +36,7 @@ impl Device {
             pool: Pool::new(threads),
             isa: Isa::current(),
             precision,
-            profile: Profile::default(),
+            profile: Profile::default(), packed: PackedConstants::default(),
             arenas: Mutex::default(),
         })
     }

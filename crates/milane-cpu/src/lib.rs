@@ -26,6 +26,7 @@
 mod buffer;
 mod device;
 mod form;
+mod packed;
 mod plan;
 mod profile;
 mod program;

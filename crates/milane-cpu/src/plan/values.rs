@@ -7,6 +7,7 @@ use milane_kernels::{Element, Rows, StridedCopy, View, convert_rows};
 use super::slots::{Place, copy};
 use super::{Matrices, Planner, Slot, Strided};
 use crate::form::{Form, floats_mut};
+use crate::packed::Key;
 
 #[derive(Clone, Debug)]
 pub(super) enum Stored {
@@ -63,12 +64,17 @@ impl Planner<'_> {
     /// One matrix, packed as a weight.
     pub fn stage(&mut self, matrix: Matrices, layout: WeightLayout) -> Slot {
         self.once(Derivation::Staged(matrix.clone(), layout), |plan| {
-            plan.derive(
-                "pack",
-                matrix.slot,
-                layout.bytes(),
-                move |pool, source, staged| layout.stage(pool, matrix.get(source, 0), staged),
-            )
+            let constant = plan.known(matrix.slot).map(|source| (Key::new(&source, &matrix, layout), source));
+            if let Some(packed) = constant.as_ref().and_then(|(key, _)| plan.device.packed.get(key)) {
+                return plan.block(Place::Constant(packed), layout.bytes());
+            }
+            let slot = plan.derive("pack", matrix.slot, layout.bytes(), move |pool, source, staged| {
+                layout.stage(pool, matrix.get(source, 0), staged);
+            });
+            if let (Some((key, source)), Some(packed)) = (constant, plan.known(slot)) {
+                plan.blocks[slot.block].place = Place::Constant(plan.device.packed.insert(key, source, packed));
+            }
+            slot
         })
     }
 

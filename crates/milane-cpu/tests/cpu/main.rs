@@ -1,0 +1,9 @@
+//! The CPU backend, through its public interface.
+
+mod buffers;
+mod dispatch;
+mod products;
+mod random_graphs;
+mod state;
+mod support;
+mod transformer;
