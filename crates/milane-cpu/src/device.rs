@@ -19,7 +19,7 @@ pub(crate) struct Device {
     pub isa: Isa,
     pub precision: Precision,
     pub profile: Profile,
-pub packed: PackedConstants,
+    pub packed: PackedConstants,
     /// Idle arenas: as many as dispatches have overlapped, whatever the number of programs.
     arenas: Mutex<Vec<Aligned>>,
 }
@@ -36,7 +36,8 @@ impl Device {
             pool: Pool::new(threads),
             isa: Isa::current(),
             precision,
-            profile: Profile::default(), packed: PackedConstants::default(),
+            profile: Profile::default(),
+            packed: PackedConstants::default(),
             arenas: Mutex::default(),
         })
     }

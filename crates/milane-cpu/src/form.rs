@@ -2,7 +2,7 @@
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use milane_graph::{DataType, Role, Type};
-use milane_kernels::matmul::{Format, WeightLayout};
+use milane_kernels::matmul::{Format, Precision, WeightLayout};
 use milane_kernels::{Element, Floats, FloatsMut};
 
 use crate::device::Device;
@@ -29,6 +29,11 @@ impl Form {
                     .isa
                     .scope(|| WeightLayout::new(packed(format), rows, columns, transposed_too)),
             ),
+            (Role::Saved, _)
+                if ty.dtype == DataType::F32 && device.product_precision() == Precision::Bf16 =>
+            {
+                Self::Dense(Element::Bf16)
+            }
             _ => Self::Dense(element(ty.dtype)),
         }
     }

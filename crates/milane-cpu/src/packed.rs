@@ -41,12 +41,21 @@ pub(crate) struct PackedConstants(Mutex<HashMap<Key, Weak<Entry>>>);
 
 impl PackedConstants {
     pub fn get(&self, key: &Key) -> Option<Bytes> {
-        lock(&self.0).get(key)?.upgrade().map(|entry| Bytes::from_owner(Shared(entry)))
+        lock(&self.0)
+            .get(key)?
+            .upgrade()
+            .map(|entry| Bytes::from_owner(Shared(entry)))
     }
 
     /// Gives the handle that keeps the entry alive.
     pub fn insert(&self, key: Key, source: Bytes, packed: Bytes) -> Bytes {
-        let (entry, mut entries) = (Arc::new(Entry { _source: source, packed }), lock(&self.0));
+        let (entry, mut entries) = (
+            Arc::new(Entry {
+                _source: source,
+                packed,
+            }),
+            lock(&self.0),
+        );
         if entries.len() == entries.capacity() {
             entries.retain(|_, entry| entry.strong_count() > 0);
         }

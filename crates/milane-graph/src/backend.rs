@@ -16,6 +16,9 @@ pub enum Role {
     Plain,
     /// Passes between programs, in the device's layout and the context's precision.
     Activation,
+    /// An activation that is kept only for a backward pass, and so may be rounded as the factors
+    /// of a product are.
+    Saved,
     /// A matrix `[out, in]`, or a vector of gains, staged for the device.
     Weight {
         /// How its elements are stored.

@@ -275,10 +275,12 @@ impl Cut<'_> {
 
     /// The port that carries `value`, which is saved if none does yet.
     fn port(&mut self, value: Value) -> (String, Role) {
-        let role = if self.whole.ty(value).dtype.is_float() {
-            Role::Activation
-        } else {
-            Role::Plain
+        let node = self.whole.producer(value);
+        let role = match node.op {
+            _ if !self.whole.ty(value).dtype.is_float() => Role::Plain,
+            // The log-sum-exp goes into an exponential, which would magnify its rounding.
+            Op::Attention(_) if value != node.output() => Role::Activation,
+            _ => Role::Saved,
         };
         let save = || {
             self.saved.push(value);

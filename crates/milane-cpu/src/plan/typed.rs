@@ -106,8 +106,8 @@ impl Planner<'_> {
         )
     }
 
-    /// The type in which to store a float value: its output tensor's, or bf16 if every reader
-    /// would round it to that anyway, or else the declared one.
+    /// The type in which to store a float value. Where products are in bf16, so is a value that only
+    /// products read, or the gates and rotations that lie between two products.
     pub fn best_element(&self, value: Value) -> Element {
         let narrows = self.device.product_precision() == Precision::Bf16
             && self.element(value) == Element::F32;
@@ -119,8 +119,9 @@ impl Planner<'_> {
     }
 
     fn may_be_bf16(&self, value: Value, depth: usize) -> bool {
-        if let Some(port) = self.output_port[value.index()] {
-            return self.form(&self.graph.outputs()[port]) == Form::Dense(Element::Bf16);
+        let port = self.output_port[value.index()].map(|port| &self.graph.outputs()[port]);
+        if port.is_some_and(|port| self.form(port) != Form::Dense(Element::Bf16)) {
+            return false;
         }
         self.readers(value)
             .iter()
@@ -136,7 +137,9 @@ impl Planner<'_> {
                     Op::Reshape(_) | Op::Transpose(_) | Op::Slice(_) => {
                         depth > 0 && self.may_be_bf16(node.output(), depth - 1)
                     }
-                    Op::MatMul(_) => true,
+                    Op::MatMul(_) | Op::SwiGlu(_) | Op::SwiGluGrad(_) => true,
+                    Op::Rope(_) => only_within(1),
+                    Op::AttentionGrad(_) => only_within(6) && node.input(2) != value,
                     Op::Attention(_) => only_within(3),
                     Op::CrossEntropy(_) | Op::CrossEntropyGrad(_) => only_within(2),
                     _ => false,

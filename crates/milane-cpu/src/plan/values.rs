@@ -64,15 +64,26 @@ impl Planner<'_> {
     /// One matrix, packed as a weight.
     pub fn stage(&mut self, matrix: Matrices, layout: WeightLayout) -> Slot {
         self.once(Derivation::Staged(matrix.clone(), layout), |plan| {
-            let constant = plan.known(matrix.slot).map(|source| (Key::new(&source, &matrix, layout), source));
-            if let Some(packed) = constant.as_ref().and_then(|(key, _)| plan.device.packed.get(key)) {
+            let constant = plan
+                .known(matrix.slot)
+                .map(|source| (Key::new(&source, &matrix, layout), source));
+            if let Some(packed) = constant
+                .as_ref()
+                .and_then(|(key, _)| plan.device.packed.get(key))
+            {
                 return plan.block(Place::Constant(packed), layout.bytes());
             }
-            let slot = plan.derive("pack", matrix.slot, layout.bytes(), move |pool, source, staged| {
-                layout.stage(pool, matrix.get(source, 0), staged);
-            });
+            let slot = plan.derive(
+                "pack",
+                matrix.slot,
+                layout.bytes(),
+                move |pool, source, staged| {
+                    layout.stage(pool, matrix.get(source, 0), staged);
+                },
+            );
             if let (Some((key, source)), Some(packed)) = (constant, plan.known(slot)) {
-                plan.blocks[slot.block].place = Place::Constant(plan.device.packed.insert(key, source, packed));
+                plan.blocks[slot.block].place =
+                    Place::Constant(plan.device.packed.insert(key, source, packed));
             }
             slot
         })

@@ -7,29 +7,66 @@ use crate::support::{assert_close, cpu, random, read};
 
 #[test]
 fn a_staged_weight_reads_back_within_its_format() {
-    let formats = [(Format::F32, 0.0), (Format::F16, 1e-3), (Format::Bf16, 4e-3), (Format::Int8, 1e-2), (Format::Int4, 0.1)];
+    let formats = [
+        (Format::F32, 0.0),
+        (Format::F16, 1e-3),
+        (Format::Bf16, 4e-3),
+        (Format::Int8, 1e-2),
+        (Format::Int4, 0.1),
+    ];
     let data = random(&mut Rng::with_seed(1), &Type::f32([67, 35]));
-    for (isa, (format, tolerance)) in Isa::available().flat_map(|isa| formats.map(|format| (isa, format))) {
+    for (isa, (format, tolerance)) in
+        Isa::available().flat_map(|isa| formats.map(|format| (isa, format)))
+    {
         let cpu = isa.scope(|| cpu(Precision::F32));
-        let weight = cpu.constant(&data, DataType::F32, Role::Weight { format, transposed_too: true }).unwrap();
-        assert_close(&[read(&weight, data.ty())], std::slice::from_ref(&data), tolerance, format_args!("{format:?} at {isa}"));
-        assert!(matches!(weight.map(&mut |_| ()), Err(Error::NotSupported(_))));
+        let weight = cpu
+            .constant(
+                &data,
+                DataType::F32,
+                Role::Weight {
+                    format,
+                    transposed_too: true,
+                },
+            )
+            .unwrap();
+        assert_close(
+            &[read(&weight, data.ty())],
+            std::slice::from_ref(&data),
+            tolerance,
+            format_args!("{format:?} at {isa}"),
+        );
+        assert!(matches!(
+            weight.map(&mut |_| ()),
+            Err(Error::NotSupported(_))
+        ));
     }
 }
 
 #[test]
 fn a_constant_shares_its_array_until_it_is_written() {
     let data = Array::new(&[2], vec![1f32, 2.0]).unwrap();
-    let mut tensor = cpu(Precision::F32).constant(&data, DataType::F32, Role::Plain).unwrap();
-    tensor.map(&mut |view| assert_eq!(view.bytes.as_ptr(), data.bytes().as_ptr())).unwrap();
-    tensor.write(DataType::F32, cast_slice(&[3f32, 4.0])).unwrap();
-    assert_eq!(read(&tensor, data.ty()).values::<f32>().unwrap(), [3.0, 4.0]);
+    let mut tensor = cpu(Precision::F32)
+        .constant(&data, DataType::F32, Role::Plain)
+        .unwrap();
+    tensor
+        .map(&mut |view| assert_eq!(view.bytes.as_ptr(), data.bytes().as_ptr()))
+        .unwrap();
+    tensor
+        .write(DataType::F32, cast_slice(&[3f32, 4.0]))
+        .unwrap();
+    assert_eq!(
+        read(&tensor, data.ty()).values::<f32>().unwrap(),
+        [3.0, 4.0]
+    );
     assert_eq!(data.values::<f32>().unwrap(), [1.0, 2.0]);
 }
 
 #[test]
 fn resizing_keeps_what_stays_and_zeroes_what_is_gained() {
-    let cases = [(DataType::U8, vec![1, 2, 3, 4], vec![1, 0, 0, 0]), (DataType::U4, vec![0x21, 0x43], vec![1, 0])];
+    let cases = [
+        (DataType::U8, vec![1, 2, 3, 4], vec![1, 0, 0, 0]),
+        (DataType::U4, vec![0x21, 0x43], vec![1, 0]),
+    ];
     for (dtype, before, after) in cases {
         let ty = Type::new(dtype, [4]);
         let mut tensor = cpu(Precision::F32).alloc(&ty, Role::Plain).unwrap();

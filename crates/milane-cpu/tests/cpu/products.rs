@@ -8,17 +8,44 @@ use crate::support::{assert_close, check, check_with, cpu, random, random_data, 
 fn every_kind_of_factor_matches_a_sum_of_products() -> Result<()> {
     let (m, k, n) = (7, 19, 67);
     let mut rng = Rng::with_seed(1);
-    let weights = [false, true].map(|transposed_too| Some(Role::Weight { format: Format::F32, transposed_too }));
+    let weights = [false, true].map(|transposed_too| {
+        Some(Role::Weight {
+            format: Format::F32,
+            transposed_too,
+        })
+    });
     for role in [None, Some(Role::Plain), weights[0], weights[1]] {
-        for (transpose_a, transpose_b) in [(false, false), (false, true), (true, false), (true, true)] {
+        for (transpose_a, transpose_b) in
+            [(false, false), (false, true), (true, false), (true, true)]
+        {
             let builder = Builder::new();
-            let a = builder.input("a", Type::f32(if transpose_a { [2, k, m] } else { [2, m, k] }))?;
+            let a = builder.input(
+                "a",
+                Type::f32(if transpose_a { [2, k, m] } else { [2, m, k] }),
+            )?;
             let ty = Type::f32(if transpose_b { [n, k] } else { [k, n] });
-            let b = role.map_or_else(|| builder.constant(random(&mut rng, &ty)), |role| builder.input_as("b", ty.clone(), role))?;
-            let product = builder.apply(MatMul { transpose_a, transpose_b }, [a, b])?;
-            let rows = if transpose_a { a.transpose([0, 2, 1])? } else { a }.reshape([2, m, 1, k])?;
+            let b = role.map_or_else(
+                || builder.constant(random(&mut rng, &ty)),
+                |role| builder.input_as("b", ty.clone(), role),
+            )?;
+            let product = builder.apply(
+                MatMul {
+                    transpose_a,
+                    transpose_b,
+                },
+                [a, b],
+            )?;
+            let rows = if transpose_a {
+                a.transpose([0, 2, 1])?
+            } else {
+                a
+            }
+            .reshape([2, m, 1, k])?;
             let columns = if transpose_b { b } else { b.transpose([1, 0])? };
-            let graph = builder.build([("product", product), ("sum", (rows * columns)?.reduce_sum([3], false)?)])?;
+            let graph = builder.build([
+                ("product", product),
+                ("sum", (rows * columns)?.reduce_sum([3], false)?),
+            ])?;
             let results = run(&cpu(Precision::F32), &graph, &random_data(&mut rng, &graph));
             assert_close(&results[..1], &results[1..], 1e-5, &graph);
         }
@@ -29,10 +56,21 @@ fn every_kind_of_factor_matches_a_sum_of_products() -> Result<()> {
 #[test]
 fn batches_broadcast_and_views_are_read_in_place() -> Result<()> {
     let builder = Builder::new();
-    let a = builder.input("a", Type::f32([2, 5, 1, 9]))?.transpose([0, 2, 1, 3])?;
-    let b = builder.input("b", Type::f32([20, 3, 12]))?.narrow(2, 1, 9)?.transpose([1, 2, 0])?;
-    let graph = builder.build([("y", (a.matmul(b)? + builder.input("c", Type::f32([2, 3, 5, 20]))?)?)])?;
-    assert_eq!(step_names(&cpu(Precision::F32), &graph), ["matmul+residual"]);
+    let a = builder
+        .input("a", Type::f32([2, 5, 1, 9]))?
+        .transpose([0, 2, 1, 3])?;
+    let b = builder
+        .input("b", Type::f32([20, 3, 12]))?
+        .narrow(2, 1, 9)?
+        .transpose([1, 2, 0])?;
+    let graph = builder.build([(
+        "y",
+        (a.matmul(b)? + builder.input("c", Type::f32([2, 3, 5, 20]))?)?,
+    )])?;
+    assert_eq!(
+        step_names(&cpu(Precision::F32), &graph),
+        ["matmul+residual"]
+    );
     check(&graph);
     Ok(())
 }
@@ -41,21 +79,46 @@ fn batches_broadcast_and_views_are_read_in_place() -> Result<()> {
 fn scale_bias_residual_and_activation_are_one_step() -> Result<()> {
     let builder = Builder::new();
     let mut rng = Rng::with_seed(1);
-    let (x, residual) = (builder.input("x", Type::f32([14, 33]))?, builder.input("residual", Type::f32([2, 7, 21]))?);
-    let [w, bias] = [Type::f32([21, 33]), Type::f32([21])].map(|ty| builder.constant(random(&mut rng, &ty)));
-    let product = x.gemm(w?, Some(bias?), Gemm { alpha: 0.5, transpose_b: true, ..Gemm::default() })?;
+    let (x, residual) = (
+        builder.input("x", Type::f32([14, 33]))?,
+        builder.input("residual", Type::f32([2, 7, 21]))?,
+    );
+    let [w, bias] =
+        [Type::f32([21, 33]), Type::f32([21])].map(|ty| builder.constant(random(&mut rng, &ty)));
+    let product = x.gemm(
+        w?,
+        Some(bias?),
+        Gemm {
+            alpha: 0.5,
+            transpose_b: true,
+            ..Gemm::default()
+        },
+    )?;
     let graph = builder.build([("y", (residual + product.reshape([2, 7, 21])?)?.gelu()?)])?;
-    assert_eq!(step_names(&cpu(Precision::F32), &graph), ["matmul+bias+residual+activation"]);
+    assert_eq!(
+        step_names(&cpu(Precision::F32), &graph),
+        ["matmul+bias+residual+activation"]
+    );
     check(&graph);
-    check_with(&graph, &random_data(&mut rng, &graph), Precision::Bf16, 1e-2);
+    check_with(
+        &graph,
+        &random_data(&mut rng, &graph),
+        Precision::Bf16,
+        1e-2,
+    );
     Ok(())
 }
 
 #[test]
 fn a_gradient_is_added_inside_its_product() -> Result<()> {
     let builder = Builder::new();
-    let (dy, x) = (builder.input("dy", Type::f32([13, 9]))?, builder.input("x", Type::f32([13, 70]))?);
-    builder.state("sum", Type::f32([9, 70]), Role::Plain)?.update(Update::Add, dy.transposed_matmul(x)?)?;
+    let (dy, x) = (
+        builder.input("dy", Type::f32([13, 9]))?,
+        builder.input("x", Type::f32([13, 70]))?,
+    );
+    builder
+        .state("sum", Type::f32([9, 70]), Role::Plain)?
+        .update(Update::Add, dy.transposed_matmul(x)?)?;
     let graph = builder.build_updates()?;
     assert_eq!(step_names(&cpu(Precision::F32), &graph), ["matmul+update"]);
     check(&graph);
@@ -66,7 +129,10 @@ fn a_gradient_is_added_inside_its_product() -> Result<()> {
 fn rows_are_looked_up_in_a_staged_weight() -> Result<()> {
     for dtype in [DataType::F32, DataType::F16] {
         let builder = Builder::new();
-        let role = Role::Weight { format: Format::F32, transposed_too: false };
+        let role = Role::Weight {
+            format: Format::F32,
+            transposed_too: false,
+        };
         let table = builder.input_as("table", Type::new(dtype, [70, 9]), role)?;
         let rows = builder.constant(Array::new(&[2, 3], vec![0, 69, -1, 70, -500, 64])?)?;
         let graph = builder.build([("y", table.gather(rows, 0)?)])?;
