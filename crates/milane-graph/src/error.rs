@@ -15,6 +15,9 @@ pub enum Error {
     /// A device failed while compiling or running.
     #[error("{0}")]
     Operation(String),
+    /// A value is outside the range of the type that a device computes in.
+    #[error("{0}")]
+    Range(String),
     /// An allocation was refused.
     #[error("cannot allocate {bytes} bytes")]
     OutOfMemory {

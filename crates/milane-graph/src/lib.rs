@@ -17,6 +17,7 @@
 //! ```
 #![deny(unsafe_code)]
 
+mod accelerator;
 mod array;
 mod autodiff;
 mod backend;
@@ -34,6 +35,7 @@ mod prune;
 mod rewrite;
 mod ty;
 
+pub use accelerator::{Accelerator, Costs, Counters, Limits};
 pub use array::Array;
 pub use backend::{
     Backend, Buffer, Format, HostView, Layout, Precision, Program, Reason, Role, Storage,
