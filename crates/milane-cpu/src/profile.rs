@@ -3,10 +3,13 @@
 use std::collections::HashMap;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
-use std::{cmp::Reverse, fmt};
+use std::time::{Duration, Instant};
+use std::{cmp::Reverse, fmt, ops::Range};
 
 use crate::device::lock;
+
+/// The most calls whose times are kept one by one. Later calls still count in the totals.
+const MAX_SPANS: usize = 1 << 20;
 
 /// All the runs of the steps that share a name.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -19,6 +22,8 @@ pub struct StepTime {
     pub time: Duration,
     /// The multiplications and additions of all the calls' matrix products.
     pub flops: u64,
+    /// When each call began and ended, from the start of the profile, for its first million calls.
+    pub spans: Vec<Range<Duration>>,
 }
 
 impl fmt::Display for StepTime {
@@ -47,13 +52,25 @@ pub(crate) struct Work {
 
 #[derive(Debug, Default)]
 pub(crate) struct Profile {
+    /// Whether there is a recording, which a dispatch asks without taking the lock.
     is_on: AtomicBool,
-    totals: Mutex<HashMap<String, StepTime>>,
+    recording: Mutex<Option<Recording>>,
+}
+
+#[derive(Debug)]
+struct Recording {
+    began: Instant,
+    calls: usize,
+    totals: HashMap<String, StepTime>,
 }
 
 impl Profile {
     pub fn start(&self) {
-        lock(&self.totals).clear();
+        *lock(&self.recording) = Some(Recording {
+            began: Instant::now(),
+            calls: 0,
+            totals: HashMap::new(),
+        });
         self.is_on.store(true, Relaxed);
     }
 
@@ -61,19 +78,32 @@ impl Profile {
         self.is_on.load(Relaxed)
     }
 
-    pub fn record(&self, work: &Work, time: Duration) {
-        let mut totals = lock(&self.totals);
+    /// Counts a call that began at `start` and has just ended.
+    pub fn record(&self, work: &Work, start: Instant) {
+        let end = Instant::now();
+        let Some(Recording {
+            began,
+            calls,
+            totals,
+        }) = &mut *lock(&self.recording)
+        else {
+            return;
+        };
         let total = totals.entry(work.name.clone()).or_default();
         total.calls += 1;
-        total.time += time;
+        total.time += end - start;
         total.flops += work.flops as u64;
+        *calls += 1;
+        if *calls <= MAX_SPANS {
+            total.spans.push(start - *began..end - *began);
+        }
     }
 
     pub fn finish(&self) -> Vec<StepTime> {
         self.is_on.store(false, Relaxed);
-        let mut totals = lock(&self.totals);
+        let recording = lock(&self.recording).take();
+        let totals = recording.into_iter().flat_map(|recording| recording.totals);
         let mut steps: Vec<_> = totals
-            .drain()
             .map(|(name, total)| StepTime { name, ..total })
             .collect();
         steps.sort_by_key(|step| Reverse(step.time));

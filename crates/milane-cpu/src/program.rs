@@ -96,7 +96,7 @@ impl Program for CpuProgram {
                     let start = is_timed.then(Instant::now);
                     step.run(pool, inputs, outputs, state, arena)?;
                     if let Some(start) = start {
-                        profile.record(&step.work, start.elapsed());
+                        profile.record(&step.work, start);
                     }
                 }
                 Ok(())

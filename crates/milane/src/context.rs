@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use milane_cpu::Cpu;
+use milane_cpu::{Cpu, StepTime};
 use milane_graph::Backend;
 
 use crate::{
@@ -86,6 +86,16 @@ impl Context {
             role,
             false,
         ))
+    }
+
+    /// Times every step that this context runs on the CPU from now on.
+    pub fn start_profile(&self) {
+        self.cpu().start_profile();
+    }
+
+    /// Stops timing, and gives the total for each kind of step, longest first.
+    pub fn finish_profile(&self) -> Vec<StepTime> {
+        self.cpu().finish_profile()
     }
 
     /// The CPU backend, which folds constants and keeps the profile.

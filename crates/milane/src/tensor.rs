@@ -19,14 +19,14 @@ pub(crate) struct Shared {
     pub dtype: DataType,
     pub role: Role,
     pub is_writable: bool,
-    /// In elements.
-    capacity: usize,
     pub contents: RwLock<Contents>,
 }
 
 pub(crate) struct Contents {
     pub buffer: Buffer,
     pub shape: Shape,
+    /// In elements.
+    capacity: usize,
 }
 
 pub(crate) fn check_conversion(from: DataType, to: DataType) -> Result<()> {
@@ -53,13 +53,13 @@ impl Tensor {
         let contents = RwLock::new(Contents {
             buffer,
             shape: ty.sizes().into(),
+            capacity: ty.count(),
         });
         Self(Arc::new(Shared {
             context,
             dtype: ty.dtype,
             role,
             is_writable,
-            capacity: ty.count(),
             contents,
         }))
     }
@@ -86,7 +86,27 @@ impl Tensor {
 
     /// The most elements that it can hold.
     pub fn capacity(&self) -> usize {
-        self.0.capacity
+        self.0.contents.read().capacity
+    }
+
+    /// Makes room for `shape`, so that resizing up to it allocates nothing. The present shape and
+    /// elements stay as they are.
+    pub fn reserve(&self, shape: &[usize]) -> Result<()> {
+        self.check_writable()?;
+        let (mut contents, dtype) = (self.0.contents.write(), self.dtype());
+        if count(shape) <= contents.capacity {
+            return Ok(());
+        }
+        let larger = self
+            .0
+            .context
+            .tensor_as(Type::new(dtype, shape), self.role())?;
+        let kept = Array::filled_by(Type::new(dtype, &contents.shape), |bytes| {
+            contents.buffer.read(dtype, bytes)
+        })?;
+        larger.write_array(&kept)?;
+        std::mem::swap(&mut *contents, &mut *larger.0.contents.write());
+        Ok(())
     }
 
     /// Takes another shape within its capacity, with no allocation. Elements keep their row-major
@@ -97,10 +117,10 @@ impl Tensor {
     }
 
     pub(crate) fn resize_locked(&self, contents: &mut Contents, shape: &[usize]) -> Result<()> {
-        if shape.len() > MAX_RANK || count(shape) > self.capacity() {
+        if shape.len() > MAX_RANK || count(shape) > contents.capacity {
             return Err(Error::Type(format!(
                 "the shape {shape:?} does not fit a tensor made for {} elements",
-                self.capacity()
+                contents.capacity
             )));
         }
         if contents.shape[..] != *shape {

@@ -1,0 +1,5 @@
+//! The public API, as a program that imports `milane` sees it.
+
+mod context;
+mod conversion;
+mod dynamic_shapes;
