@@ -1,0 +1,185 @@
+//! One Neural Engine: its loaded programs, its budget and its counts.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use milane_graph::{Counters, Error, Result};
+use milane_kernels::Pool;
+use milane_mil::content_hash;
+
+use super::driver::{self, Blob, DeviceInfo, Driver};
+
+/// Processes are reported to fail near 119 compiles, or near 128 loaded programs.
+const MAX_COMPILES: usize = 100;
+const MAX_LOADED: usize = 64;
+/// A failed compile restarts the system's compiler service, and a burst of them stalls it.
+const REST_AFTER_FAILURE: Duration = Duration::from_secs(15);
+
+type Loaded = Arc<dyn driver::Program>;
+
+/// A driver, with the programs that it has loaded. Share one among all the contexts of a process,
+/// since the budget of programs is the process's.
+pub struct Engine {
+    driver: Arc<dyn Driver>,
+    pool: Pool,
+    library: Mutex<Library>,
+    dispatches: AtomicU64,
+    host_bytes: AtomicU64,
+    device_bytes: AtomicU64,
+    device_flops: AtomicU64,
+    /// The bits of an f32, which order as magnitudes do.
+    gradient_peak: AtomicU32,
+}
+
+#[derive(Default)]
+struct Library {
+    /// By content. A failure is kept too, so that it is not provoked twice.
+    programs: HashMap<String, Result<Loaded, driver::Error>>,
+    failed_at: Option<Instant>,
+    copies: Option<PathBuf>,
+}
+
+impl Engine {
+    /// An engine that converts tensors on `threads` threads; 0 means every core.
+    pub fn new(driver: Arc<dyn Driver>, threads: usize) -> Arc<Self> {
+        Arc::new(Self {
+            driver,
+            pool: Pool::new(threads),
+            library: Mutex::default(),
+            dispatches: AtomicU64::default(),
+            host_bytes: AtomicU64::default(),
+            device_bytes: AtomicU64::default(),
+            device_flops: AtomicU64::default(),
+            gradient_peak: AtomicU32::default(),
+        })
+    }
+
+    /// Which engine this is.
+    pub fn device(&self) -> &DeviceInfo {
+        self.driver.device()
+    }
+
+    /// From now on, writes each new program into a folder of its own under `directory`: as the
+    /// MIL text and blobs that the engine gets, and as `model.mlpackage`.
+    pub fn write_programs_to(&self, directory: &Path) {
+        lock(&self.library).copies = Some(directory.to_owned());
+    }
+
+    /// Compiles and loads `program`, unless that has been done.
+    pub(super) fn load(&self, program: &milane_mil::Program) -> Result<Loaded> {
+        let text = program.to_text();
+        let name = content_hash([text.source.as_bytes()]);
+        let mut library = lock(&self.library);
+        if let Some(directory) = &library.copies {
+            write_copy(program, &text, &directory.join(&name[..12]))?;
+        }
+        if let Some(known) = library.programs.get(&name) {
+            return Ok(known.clone()?);
+        }
+        self.make_room(&mut library)?;
+        if let Some(failed_at) = library
+            .failed_at
+            .take()
+            .filter(|_| !self.device().simulated)
+        {
+            std::thread::sleep(REST_AFTER_FAILURE.saturating_sub(failed_at.elapsed()));
+        }
+        let blobs: Vec<_> = text
+            .weights
+            .iter()
+            .map(|(name, bytes)| Blob { name, bytes })
+            .collect();
+        let loaded = self.driver.load(&text.source, &blobs).map(Loaded::from);
+        if let Err(driver::Error::Compile(_) | driver::Error::InvalidProgram(_)) = loaded {
+            library.failed_at = Some(Instant::now());
+        }
+        library.programs.insert(name, loaded.clone());
+        Ok(loaded?)
+    }
+
+    fn make_room(&self, library: &mut Library) -> Result<(), driver::Error> {
+        let exhausted = |what| Err(driver::Error::Exhausted(what));
+        if self.driver.compiles() >= MAX_COMPILES {
+            return exhausted(format!("a process may compile {MAX_COMPILES} programs"));
+        }
+        let is_full = |library: &Library| library.programs.values().flatten().count() >= MAX_LOADED;
+        if is_full(library) {
+            let is_idle = |program: &Loaded| Arc::strong_count(program) == 1;
+            library
+                .programs
+                .retain(|_, program| !program.as_ref().is_ok_and(is_idle));
+        }
+        if is_full(library) {
+            return exhausted(format!("a process may hold {MAX_LOADED} programs"));
+        }
+        Ok(())
+    }
+
+    pub(super) fn pool(&self) -> &Pool {
+        &self.pool
+    }
+
+    pub(super) fn count_host_bytes(&self, bytes: usize) {
+        self.host_bytes.fetch_add(bytes as u64, Relaxed);
+    }
+
+    pub(super) fn count_dispatch(&self, flops: u64, bytes: u64) {
+        self.dispatches.fetch_add(1, Relaxed);
+        self.device_flops.fetch_add(flops, Relaxed);
+        self.device_bytes.fetch_add(bytes, Relaxed);
+    }
+
+    pub(super) fn counters(&self) -> Counters {
+        Counters {
+            dispatches: self.dispatches.load(Relaxed),
+            compiles: self.driver.compiles() as u64,
+            host_bytes: self.host_bytes.load(Relaxed),
+            device_bytes: self.device_bytes.load(Relaxed),
+            device_flops: self.device_flops.load(Relaxed),
+            host_flops: 0,
+        }
+    }
+
+    pub(super) fn note_gradient_peak(&self, peak: f32) {
+        self.gradient_peak.fetch_max(peak.abs().to_bits(), Relaxed);
+    }
+
+    pub(super) fn take_gradient_peak(&self) -> f32 {
+        f32::from_bits(self.gradient_peak.swap(0, Relaxed))
+    }
+}
+
+fn write_copy(program: &milane_mil::Program, text: &milane_mil::Text, folder: &Path) -> Result<()> {
+    let package = folder.join("model.mlpackage");
+    if package.exists() {
+        return Ok(());
+    }
+    let failure = |cause: String| Error::File {
+        path: folder.to_owned(),
+        cause,
+    };
+    text.write(folder)
+        .map_err(|cause| failure(cause.to_string()))?;
+    let written = program
+        .to_package()
+        .map_err(|cause| failure(cause.to_string()))?
+        .write(&package);
+    written.map_err(|cause| failure(cause.to_string()))
+}
+
+impl From<driver::Error> for Error {
+    fn from(error: driver::Error) -> Self {
+        match error {
+            driver::Error::Unavailable(_) => Self::NotSupported(error.to_string()),
+            _ => Self::Operation(error.to_string()),
+        }
+    }
+}
+
+/// Nothing that this module guards is left half-changed by a panic.
+pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,220 @@
+//! A loaded program, and one dispatch of it.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, Weak};
+
+use milane_graph::{Buffer, DataType, Error, Graph, Result, Role, Storage};
+use milane_mil::{Function, Op};
+
+use super::Capabilities;
+use super::driver::{self, Request, Symbol};
+use super::emit::LARGEST;
+use super::engine::{Engine, lock};
+use super::lower::{STATUS, Status, lower};
+use super::ports::Side;
+use super::tensor::Tensor;
+
+/// Products take staged matrices unscaled, which is sound only for weights of a usual size.
+const LARGEST_WEIGHT: f32 = 64.0;
+
+/// A graph on the Neural Engine.
+pub(super) struct Program {
+    engine: Arc<Engine>,
+    inputs: Side,
+    outputs: Side,
+    /// For each input, its name and the largest magnitude that it may hold.
+    bounds: Vec<(String, f32)>,
+    flops: u64,
+    bytes: u64,
+    /// Held for a whole dispatch, which also guards the staging surfaces.
+    session: Mutex<Session>,
+    loaded: Arc<dyn driver::Program>,
+}
+
+struct Session {
+    status: Tensor,
+    /// By the ids of the surfaces that they bind.
+    requests: HashMap<Vec<usize>, Binding>,
+}
+
+struct Binding {
+    request: Box<dyn Request>,
+    /// A request keeps its surfaces alive, so it must go once any of their tensors has.
+    tensors: Vec<Weak<()>>,
+}
+
+impl Program {
+    pub fn compile(
+        engine: &Arc<Engine>,
+        capabilities: &Capabilities,
+        graph: &Graph,
+    ) -> Result<Self> {
+        let lowered = lower(graph, capabilities, engine.pool()).map_err(Error::NotSupported)?;
+        let (flops, bytes) = work(&lowered.function);
+        let loaded = engine.load(&lowered.function.into())?;
+        let (inputs, outputs) = (Side::new(lowered.inputs)?, Side::new(lowered.outputs)?);
+        check_strides(&inputs, &loaded.interface().inputs)?;
+        check_strides(&outputs, &loaded.interface().outputs)?;
+        let bound = |port: &milane_graph::Port| {
+            let is_matrix =
+                matches!(port.role, Role::Weight { .. }) && graph.ty(port.value).rank() > 1;
+            (
+                port.name.clone(),
+                if is_matrix {
+                    LARGEST_WEIGHT
+                } else {
+                    f32::INFINITY
+                },
+            )
+        };
+        let bounds = graph.inputs().iter().map(bound).collect();
+        let session = Mutex::new(Session {
+            status: Tensor::zeroed(engine, &[STATUS])?,
+            requests: HashMap::new(),
+        });
+        Ok(Self {
+            engine: engine.clone(),
+            inputs,
+            outputs,
+            bounds,
+            flops,
+            bytes,
+            session,
+            loaded,
+        })
+    }
+
+    /// The engine turns NaN into infinity and infinity into zero, so neither may go in unseen.
+    fn check_inputs(&self, inputs: &[&Tensor]) -> Result<()> {
+        for (tensor, (name, bound)) in inputs.iter().zip(&self.bounds) {
+            match tensor.written_peak() {
+                peak if peak.is_nan() => return Err(Error::Range(format!("{name:?} holds NaN"))),
+                peak if peak > *bound => {
+                    return Err(Error::Range(format!("{name:?} holds a weight of {peak}")));
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn evaluate(
+        &self,
+        requests: &mut HashMap<Vec<usize>, Binding>,
+        inputs: &[&Tensor],
+        outputs: &[&Tensor],
+    ) -> Result<()> {
+        let bound = || self.inputs.bound(inputs).chain(self.outputs.bound(outputs));
+        let key: Vec<usize> = bound().map(|tensor| tensor.surface().id()).collect();
+        if !requests.contains_key(&key) {
+            requests
+                .retain(|_, binding| binding.tensors.iter().all(|life| life.strong_count() > 0));
+            let surfaces = self.loaded.interface().bind(
+                "main",
+                &self.inputs.surfaces(inputs),
+                &self.outputs.surfaces(outputs),
+            )?;
+            let binding = Binding {
+                request: self.loaded.request(surfaces)?,
+                tensors: bound().map(Tensor::life).collect(),
+            };
+            requests.insert(key.clone(), binding);
+        }
+        self.engine.count_dispatch(self.flops, self.bytes);
+        Ok(requests[&key].request.evaluate()?)
+    }
+
+    fn check_status(&self, tensor: &Tensor) -> Result<()> {
+        let mut lanes = [0f32; STATUS];
+        tensor.read(DataType::F32, bytemuck::cast_slice_mut(&mut lanes))?;
+        let status = Status::from_lanes(&lanes);
+        if !status.has_run {
+            return Err(Error::Operation(
+                "the Neural Engine reported success, but did not compute the outputs".into(),
+            ));
+        }
+        self.engine.note_gradient_peak(status.gradient_peak);
+        if f64::from(status.peak) >= LARGEST {
+            return Err(Error::Range("a value overflows float16".into()));
+        }
+        Ok(())
+    }
+}
+
+impl milane_graph::Program for Program {
+    fn run(
+        &self,
+        inputs: &[&Buffer],
+        outputs: &mut [&mut Buffer],
+        _state: &mut [&mut Buffer],
+    ) -> Result<()> {
+        let Session { status, requests } = &mut *lock(&self.session);
+        let inputs = inputs
+            .iter()
+            .map(|buffer| Tensor::of(buffer))
+            .collect::<Result<Vec<_>>>()?;
+        let mut outputs = outputs
+            .iter_mut()
+            .map(|buffer| Tensor::overwritten(buffer))
+            .collect::<Result<Vec<_>>>()?;
+        outputs.push(status);
+        self.check_inputs(&inputs)?;
+        self.inputs.pack(&self.engine, &inputs);
+        self.outputs.clear_last(&outputs, 2 * STATUS);
+        self.evaluate(requests, &inputs, &outputs)?;
+        self.outputs.unpack(&self.engine, &outputs);
+        self.check_status(status)
+    }
+}
+
+/// Compares our layouts with those that the loaded program reports, where it does.
+fn check_strides(side: &Side, symbols: &[Symbol]) -> Result<(), driver::Error> {
+    for port in side.ports() {
+        let Some(strides) = symbols
+            .iter()
+            .find(|symbol| symbol.name == port.name)
+            .and_then(|symbol| symbol.strides)
+        else {
+            continue;
+        };
+        let (layout, row) = (port.layout, 2 * port.layout.stride());
+        if (layout.height > 1 && strides.row != row)
+            || (layout.planes > 1 && strides.plane != layout.height * row)
+        {
+            let name = &port.name;
+            return Err(driver::Error::Binding(format!(
+                "{name} has {strides:?}, but its rows should be {row} bytes apart"
+            )));
+        }
+    }
+    Ok(())
+}
+
+/// The FLOPs of a function's products, and the bytes of its ports and constants.
+fn work(function: &Function) -> (u64, u64) {
+    let shape = |var| &function.value(var).ty.shape;
+    let (mut flops, mut bytes) = (
+        0,
+        function
+            .outputs()
+            .iter()
+            .map(|port| port.ty.byte_len())
+            .sum::<usize>(),
+    );
+    for value in function.values() {
+        match value.op() {
+            Some(&Op::MatMul { x, transpose_x, .. }) => {
+                flops += 2 * value.ty.elements() * shape(x)[if transpose_x { 2 } else { 3 }]
+            }
+            Some(&Op::Conv { weight, .. }) => {
+                flops += 2 * value.ty.elements() * shape(weight)[1..].iter().product::<usize>()
+            }
+            Some(Op::AffineDequantize { quantized_data, .. }) => {
+                bytes += quantized_data.bytes().len()
+            }
+            Some(Op::Const { .. }) | None => bytes += value.ty.byte_len(),
+            Some(_) => {}
+        }
+    }
+    (flops as u64, bytes as u64)
+}
