@@ -124,6 +124,25 @@ pub fn with_scratch<T: Pod, R>(len: usize, work: impl FnOnce(&mut [T]) -> R) -> 
     result
 }
 
+/// [`with_scratch`] for several slices, each of which starts on a cache line.
+#[inline(always)]
+pub(crate) fn with_scratches<const N: usize, R>(
+    lens: [usize; N],
+    work: impl FnOnce([&mut [f32]; N]) -> R,
+) -> R {
+    let padded = |len: usize| len.next_multiple_of(size_of::<Line>() / size_of::<f32>());
+    with_scratch(
+        lens.into_iter().map(padded).sum(),
+        |mut rest: &mut [f32]| {
+            work(
+                lens.map(|len| {
+                    &mut rest.split_off_mut(..padded(len)).expect("it was summed")[..len]
+                }),
+            )
+        },
+    )
+}
+
 fn take_scratch(bytes: usize) -> Aligned {
     let kept = SCRATCH
         .with_borrow_mut(Vec::pop)

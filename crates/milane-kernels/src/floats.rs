@@ -124,7 +124,18 @@ fn copy_start<T: Copy>(lanes: &[T], to: &mut [T]) {
     to.copy_from_slice(&lanes[..to.len()]);
 }
 
-impl FloatsMut<'_> {
+impl<'a> FloatsMut<'a> {
+    /// The slice inside.
+    ///
+    /// # Panics
+    /// If it is of another type.
+    pub fn into_f32(self) -> &'a mut [f32] {
+        match self {
+            Self::F32(values) => values,
+            _ => panic!("the values are not f32"),
+        }
+    }
+
     /// The same values, to read.
     #[inline(always)]
     pub fn as_floats(&self) -> Floats<'_> {

@@ -6,6 +6,7 @@
 
 mod aligned;
 mod arithmetic;
+pub mod attention;
 mod convert;
 mod elementwise;
 mod floats;
@@ -18,6 +19,7 @@ mod reduce;
 mod row_update;
 pub mod simd;
 mod spatial;
+pub mod transformer;
 mod view;
 
 pub use aligned::{Aligned, with_scratch};

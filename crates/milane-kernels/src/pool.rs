@@ -123,8 +123,8 @@ impl Pool {
     ) {
         let len = data.len();
         let data = Disjoint::new(data);
-        // SAFETY: the ranges do not overlap, and each is visited once.
         self.for_ranges(len, grain, |range| {
+            // SAFETY: the ranges do not overlap, and each is visited once.
             body(range.start, unsafe { data.slice(range) })
         });
     }

@@ -81,6 +81,19 @@ impl Planner<'_> {
         }
     }
 
+    /// Room for a float value in f32, unless nothing reads it.
+    pub fn write_f32_if_needed(&mut self, value: Value) -> Typed {
+        let slot = if self.is_needed(value) {
+            self.write_as(value, Element::F32)
+        } else {
+            Slot::NONE
+        };
+        Typed {
+            slot,
+            element: Element::F32,
+        }
+    }
+
     /// [`Self::step`] for a kernel that writes floats.
     pub fn typed_step<const R: usize, const W: usize>(
         &mut self,

@@ -108,7 +108,26 @@ impl Planner<'_> {
     pub fn read_in(&mut self, value: Value, element: Element, layout: &View) -> Slot {
         let (strided, shape, count) = (self.view(value), self.shape(value), self.count(value));
         let from = strided.element;
-        let ordered = strided.slot_in(&shape, layout).unwrap_or_else(|| {
+        let ordered = self.arrange(strided, shape, layout);
+        if from == element {
+            return ordered;
+        }
+        self.once(Derivation::Converted(ordered, element), |plan| {
+            plan.derive(
+                "convert",
+                ordered,
+                element.bytes(count),
+                move |pool, source, target| {
+                    convert_rows(pool, Rows::one(count), from, source, element, target);
+                },
+            )
+        })
+    }
+
+    /// The elements of `strided`, which has `shape`, in the order of `layout`, which has no gaps.
+    pub fn arrange(&mut self, strided: Strided, shape: Vec<usize>, layout: &View) -> Slot {
+        let (from, count) = (strided.element, shape.iter().product());
+        strided.slot_in(&shape, layout).unwrap_or_else(|| {
             let copy = StridedCopy::new(from.bytes(1), &shape, &strided.view, layout);
             let slot = strided.slot;
             self.once(
@@ -120,19 +139,6 @@ impl Planner<'_> {
                         from.bytes(count),
                         move |pool, source, target| copy.run(pool, source, target),
                     )
-                },
-            )
-        });
-        if from == element {
-            return ordered;
-        }
-        self.once(Derivation::Converted(ordered, element), |plan| {
-            plan.derive(
-                "convert",
-                ordered,
-                element.bytes(count),
-                move |pool, source, target| {
-                    convert_rows(pool, Rows::one(count), from, source, element, target);
                 },
             )
         })

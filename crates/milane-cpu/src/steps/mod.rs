@@ -1,5 +1,6 @@
 //! One function for each family of ops, which adds its steps to a plan.
 
+mod attention;
 mod chain;
 mod elementwise;
 mod epilogue;
@@ -10,6 +11,8 @@ mod pooling;
 mod product;
 mod quantize;
 mod reduce;
+mod training;
+mod transformer;
 mod update;
 
 use milane_graph::ops::{Gather, Unary};
@@ -20,6 +23,7 @@ use crate::plan::{Planner, Strided};
 /// Whether a node is lowered as it is. Others are decomposed first.
 pub(crate) fn has_step(graph: &Graph, id: NodeId) -> bool {
     let node = &graph.nodes()[id];
+    let is_full = || node.inputs().all(|value| graph.ty(value).count() > 0);
     match &node.op {
         Op::Update(_) | Op::MatMul(_) | Op::Pool2d(_) | Op::Unary(Unary::Identity) => true,
         Op::Reshape(_) | Op::Expand(_) | Op::Transpose(_) | Op::Slice(_) | Op::Reverse(_) => true,
@@ -29,6 +33,11 @@ pub(crate) fn has_step(graph: &Graph, id: NodeId) -> bool {
         Op::Reduce(_) | Op::ArgExtreme(_) | Op::CumulativeSum(_) | Op::Softmax(_) => true,
         Op::LayerNorm(_) => reduce::normalizes_rows(graph, node),
         Op::Quantize(_) | Op::Dequantize(_) => quantize::has_step(graph, node),
+        Op::Attention(_) | Op::AttentionGrad(_) | Op::CrossEntropy(_) | Op::CrossEntropyGrad(_) => {
+            is_full()
+        }
+        Op::RmsNorm(_) | Op::RmsNormGrad(_) | Op::Rope(_) | Op::AdamW(_) => is_full(),
+        Op::SwiGlu(_) | Op::SwiGluGrad(_) => is_full(),
         op => op.is_source() || elementwise::is_elementwise(graph, id),
     }
 }
@@ -54,6 +63,18 @@ pub(crate) fn lower(plan: &mut Planner<'_>, id: NodeId) -> Result<()> {
         Op::Concat(op) => movement::concat(plan, node, op.axis),
         Op::Pad(op) => movement::pad(plan, node, op),
         Op::Triangular(op) => movement::triangular(plan, node, *op),
+        Op::Attention(op) => attention::forward(plan, node, *op),
+        Op::AttentionGrad(op) => attention::backward(plan, node, op.0),
+        Op::RmsNorm(op) => transformer::rms_norm(plan, node, *op),
+        Op::RmsNormGrad(op) => transformer::rms_norm_gradient(plan, node, op.0)?,
+        Op::Rope(op) => transformer::rope(plan, node, *op),
+        Op::SwiGlu(_) => transformer::swiglu(plan, node),
+        Op::SwiGluGrad(_) => transformer::swiglu_gradient(plan, node),
+        Op::CrossEntropy(_) | Op::CrossEntropyGrad(_) => training::cross_entropy(plan, node),
+        Op::AdamW(op) => training::adamw(plan, node, id, *op),
+        Op::Reduce(op) if training::is_sum_of_squares(plan, node, op) => {
+            training::sum_of_squares(plan, node)
+        }
         Op::Reduce(op) => reduce::reduce(plan, node, op),
         Op::ArgExtreme(op) => reduce::arg_extreme(plan, node, *op),
         Op::CumulativeSum(op) => reduce::cumulative_sum(plan, node, *op),

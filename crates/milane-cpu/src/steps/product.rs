@@ -9,7 +9,7 @@ use super::epilogue::Absorbed;
 use crate::plan::{Matrices, Planner, Slot, Strided, Typed};
 
 /// The right factor, `[k, n]`.
-enum Right {
+pub(super) enum Right {
     Plain(Matrices),
     /// The transpose of a staged weight.
     Forward(Slot, WeightLayout),
@@ -18,7 +18,7 @@ enum Right {
 }
 
 impl Right {
-    fn new(plan: &mut Planner<'_>, b: Value, transpose: bool, batch: &[usize]) -> Self {
+    pub fn new(plan: &mut Planner<'_>, b: Value, transpose: bool, batch: &[usize]) -> Self {
         match plan.staged(b) {
             Some((slot, layout)) if transpose => return Self::Forward(slot, layout),
             Some((slot, layout)) if layout.has_backward() => return Self::Backward(slot, layout),
@@ -37,7 +37,7 @@ impl Right {
         Self::Forward(plan.stage(matrices.transposed_if(true), layout), layout)
     }
 
-    fn slot(&self) -> Slot {
+    pub fn slot(&self) -> Slot {
         match self {
             Self::Plain(Matrices { slot, .. })
             | Self::Forward(slot, _)
@@ -45,7 +45,7 @@ impl Right {
         }
     }
 
-    fn get<'a>(&self, bytes: &'a [u8], index: usize) -> Rhs<'a> {
+    pub fn get<'a>(&self, bytes: &'a [u8], index: usize) -> Rhs<'a> {
         match self {
             Self::Plain(matrices) => matrices.get(bytes, index).into(),
             Self::Forward(_, layout) => layout.forward(bytes).into(),

@@ -1,6 +1,7 @@
 //! Each fused transformer op against its decomposition, on sizes that no tile divides.
 
 use fastrand::Rng;
+use milane_cpu::{Cpu, Options};
 use milane_graph::ops::{
     AdamW, Attention, AttentionGrad, CrossEntropyGrad, RmsNorm, RmsNormGrad, Rope, SwiGluGrad,
 };
@@ -8,7 +9,7 @@ use milane_graph::{
     Array, Builder, DataType, Format, Graph, Operand, Precision, Result, Role, Type, Update,
 };
 
-use crate::support::{check, check_with, cpu, random_data, step_names};
+use crate::support::{check, check_with, cpu, random_data, run, step_names};
 
 fn floats<'b, const N: usize>(
     builder: &'b Builder,
@@ -87,50 +88,155 @@ fn a_norms_gradient_joins_the_sums_that_follow_it() -> Result<()> {
     Ok(())
 }
 
+/// Attention and its gradients. `traits` has a letter for each of: `c`ausal, `p`ositions, `s`egments
+/// that are runs, `g`apped segments, a `b`ias on keys, a `B`ias on everything, a `r`epeated bias,
+/// `t`ransposed operands, and results that are only `n`arrowed.
+fn attention(sizes: [usize; 6], traits: &str) -> Result<Graph> {
+    let [tokens, keys, heads, kv_heads, width, value_width] = sizes;
+    let (builder, has) = (Builder::new(), |letter| traits.contains(letter));
+    let operand = |name, [len, heads, width]: [usize; 3]| match has('t') {
+        true => builder
+            .input(name, Type::f32([2, heads, len, width]))?
+            .transpose([0, 2, 1, 3]),
+        false => builder.input(name, Type::f32([2, len, heads, width])),
+    };
+    let q = operand("q", [tokens, heads, width])?;
+    let k = operand("k", [keys, kv_heads, width])?;
+    let v = operand("v", [keys, kv_heads, value_width])?;
+    let dout = operand("dout", [tokens, heads, value_width])?;
+    let ids = |id: &dyn Fn(usize) -> usize| {
+        builder.constant(Array::new(
+            &[2, tokens],
+            (0..2 * tokens).map(|at| id(at) as i32).collect(),
+        )?)
+    };
+    let positions = has('p').then(|| ids(&|at| (37 * at + keys / 2) % (keys + 2)));
+    let runs = has('s').then(|| ids(&|at| (at * at / 9000) + usize::from(at > 2)));
+    let segments = runs.or(has('g').then(|| ids(&|at| at / 4 % 3)));
+    let shapes = [
+        ('b', vec![2, 1, 1, keys]),
+        ('B', vec![heads, tokens, keys]),
+        ('r', vec![tokens, 1]),
+    ];
+    let bias = shapes.into_iter().find(|(letter, _)| has(*letter));
+    let bias = bias.map(|(_, shape)| builder.input("bias", Type::f32(&shape)));
+    let slots = [
+        Some(q),
+        Some(k),
+        Some(v),
+        positions.transpose()?,
+        segments.transpose()?,
+        bias.transpose()?,
+    ];
+    let options = Attention {
+        scale: 0.7,
+        causal: has('c'),
+    };
+    let mut results = builder.op(options, &slots)?;
+    let saved = [dout, results[0], results[1]].map(Some);
+    results.extend(builder.op(AttentionGrad(options), &[&saved[..], &slots].concat())?);
+    let role = if has('n') { Role::Saved } else { Role::Plain };
+    builder.build_as(
+        results
+            .into_iter()
+            .enumerate()
+            .map(|(index, y)| (format!("y{index}"), y, role)),
+    )
+}
+
 #[test]
 fn attention_and_its_gradient_under_every_mask() -> Result<()> {
-    // Tokens, keys, causal, and which of positions, segments and bias there are.
+    // Tokens, keys, heads, key heads, width and value width.
     let cases = [
-        (1, 1, true, ""),
-        (7, 19, false, ""),
-        (7, 19, true, ""),
-        (2, 21, true, "p"),
-        (70, 70, true, "s"),
-        (9, 9, false, "sb"),
-        (5, 18, true, "pb"),
+        ([1, 1, 4, 2, 10, 7], "c"),
+        ([7, 19, 4, 2, 10, 7], "t"),
+        ([7, 19, 3, 3, 1, 1], "cr"),
+        ([2, 21, 4, 2, 10, 7], "cp"),
+        ([70, 70, 6, 3, 9, 17], "cgn"),
+        ([9, 9, 4, 2, 10, 7], "gb"),
+        ([5, 18, 4, 1, 70, 81], "cpB"),
+        ([97, 97, 2, 2, 32, 32], "btn"),
     ];
-    for (tokens, keys, causal, masks) in cases {
-        let builder = Builder::new();
-        let shapes: [&[usize]; 5] = [
-            &[2, tokens, 4, 10],
-            &[2, keys, 2, 10],
-            &[2, keys, 2, 7],
-            &[2, tokens, 4, 7],
-            &[2, 1, 1, keys],
-        ];
-        let [q, k, v, dout, bias] = floats(&builder, DataType::F32, shapes);
-        let ids = |id: fn(i32) -> i32| {
-            builder.constant(Array::new(
-                &[2, tokens],
-                (0..2 * tokens as i32).map(id).collect(),
-            )?)
-        };
-        let masks = [
-            ('p', ids(|at| 3 * at + 1)?),
-            ('s', ids(|at| at / 4 % 3)?),
-            ('b', bias),
-        ]
-        .map(|(letter, mask)| masks.contains(letter).then_some(mask));
-        let (options, slots) = (
-            Attention { scale: 0.7, causal },
-            [[q, k, v].map(Some), masks].concat(),
+    for (sizes, traits) in cases {
+        check_both_precisions(&attention(sizes, traits)?);
+    }
+    Ok(())
+}
+
+#[test]
+fn attention_over_several_blocks() -> Result<()> {
+    let cases = [
+        ([259, 259, 2, 1, 5, 3], "cn"),
+        ([531, 531, 1, 1, 3, 2], "cs"),
+        ([270, 270, 1, 1, 3, 2], "s"),
+        ([13, 600, 2, 1, 3, 2], "cpb"),
+        ([300, 40, 1, 1, 3, 2], "n"),
+    ];
+    for (sizes, traits) in cases {
+        check_both_precisions(&attention(sizes, traits)?);
+    }
+    Ok(())
+}
+
+#[test]
+fn attention_for_a_few_queries() -> Result<()> {
+    let cases = [
+        ([1, 1, 2, 2, 16, 16], "c"),
+        ([1, 131, 6, 2, 16, 80], "cp"),
+        ([3, 77, 2, 1, 48, 16], "cpBt"),
+        ([2, 2, 2, 1, 16, 16], "s"),
+    ];
+    for (sizes, traits) in cases {
+        check_both_precisions(&attention(sizes, traits)?);
+    }
+    Ok(())
+}
+
+/// Two chunks of rows and two slabs of classes, the second with far larger logits.
+fn large_loss() -> Result<Graph> {
+    let (builder, rows, classes) = (Builder::new(), 1100, 2100);
+    let [hidden, classifier, weights] = floats(
+        &builder,
+        DataType::F32,
+        [&[rows, 3], &[classes, 3], &[rows]],
+    );
+    let gains = (0..classes)
+        .map(|class| if class < 2000 { 1f32 } else { 30.0 })
+        .collect();
+    let classifier = (classifier * builder.constant(Array::new(&[classes, 1], gains)?)?)?;
+    let targets = (0..rows).map(|row| (row * 7 % classes) as i32).collect();
+    let targets = builder.constant(Array::new(&[rows], targets)?)?;
+    let operands = [hidden, classifier, targets, weights.abs()?];
+    graph_of(&builder, builder.op(CrossEntropyGrad, &operands.map(Some))?)
+}
+
+#[test]
+fn cross_entropy_over_chunks_and_slabs() -> Result<()> {
+    check(&large_loss()?);
+    Ok(())
+}
+
+#[test]
+fn threads_do_not_change_the_bits() -> Result<()> {
+    let graphs = [
+        attention([90, 90, 6, 2, 16, 16], "c")?,
+        attention([270, 270, 2, 1, 8, 8], "cs")?,
+        attention([1, 300, 6, 2, 32, 32], "cp")?,
+        large_loss()?,
+    ];
+    for graph in graphs {
+        let data = random_data(&mut Rng::with_seed(1), &graph);
+        let [one, many] = [1, 16].map(|threads| {
+            let cpu = Cpu::new(Options {
+                threads,
+                precision: Precision::Bf16,
+            });
+            run(&cpu.unwrap(), &graph, &data)
+        });
+        assert!(
+            one.iter().zip(&many).all(|(a, b)| a.bytes() == b.bytes()),
+            "{graph}"
         );
-        let results = builder.op(options, &slots)?;
-        let gradients = builder.op(
-            AttentionGrad(options),
-            &[&[dout, results[0], results[1]].map(Some), &slots[..]].concat(),
-        )?;
-        check_both_precisions(&graph_of(&builder, results.into_iter().chain(gradients))?);
     }
     Ok(())
 }
@@ -212,7 +318,10 @@ fn adamw_is_one_pass_with_its_updates() -> Result<()> {
                 .collect(),
         )?;
         check_with(&graph, &data, Precision::F32, 1e-5);
-        assert!(!sets_moments || step_names(&cpu(Precision::F32), &graph) == ["adamW"]);
+        // A vector is not packed, so its staged form is a plain copy.
+        let steps = ["adamW", "update"];
+        let expected = &steps[..3 - shape.len()];
+        assert!(!sets_moments || step_names(&cpu(Precision::F32), &graph) == expected);
     }
     Ok(())
 }

@@ -294,6 +294,7 @@ impl Block<'_> {
             taps: self.a.taps,
             tap_unit: self.a.unit,
             steps: self.a.steps,
+            a_step: self.kernel.row_step(),
             b: first,
             b_step: full_step,
             ahead: first,

@@ -148,7 +148,7 @@ impl Epilogue<'_> {
     }
 
     /// Finishes `out` from `sums`, which are already scaled, and whose rows are `stride` apart.
-    pub(super) fn finish(&self, sums: &[f32], stride: usize, out: &mut MatrixMut) {
+    pub(crate) fn finish(&self, sums: &[f32], stride: usize, out: &mut MatrixMut) {
         dispatch!(bf16 V => for index in 0..out.rows {
             self.finish_row::<V>(index, &sums[index * stride..][..out.columns], out);
         });

@@ -7,12 +7,15 @@
 #[cfg(any(target_vendor = "apple", test))]
 mod accelerate;
 mod blocking;
+pub(crate) mod direct;
 mod epilogue;
 mod lhs;
 mod panels;
 mod tile;
 mod weight;
 mod words;
+
+use std::ops::Range;
 
 pub use epilogue::{Activation, Epilogue, Residual};
 pub use lhs::{Lhs, Patches};
@@ -63,6 +66,14 @@ impl<'a> From<Packed<'a>> for Rhs<'a> {
 }
 
 impl Rhs<'_> {
+    /// A rectangle of it that starts at multiples of 64.
+    pub fn block(self, rows: Range<usize>, columns: Range<usize>) -> Self {
+        match self {
+            Self::Matrix(matrix) => matrix.block(rows, columns).into(),
+            Self::Packed(packed) => packed.block(rows, columns).into(),
+        }
+    }
+
     /// `(k, n)`.
     pub fn shape(&self) -> (usize, usize) {
         match self {

@@ -33,6 +33,8 @@ pub(super) struct Tile<'a> {
     pub taps: &'a [u32],
     pub tap_unit: usize,
     pub steps: usize,
+    /// The bytes from one step of a row of `a` to the next; not 0.
+    pub a_step: usize,
     pub b: *const u8,
     pub b_step: usize,
     /// Memory that a later tile needs, asked for a little at each step. It need not be valid.
@@ -246,7 +248,7 @@ unsafe fn multiply<V: Vector, D: Dot<V>, const R: usize, const N: usize>(tile: &
     unsafe {
         for &tap in tile.taps {
             let mut along = tap as usize * tile.tap_unit;
-            let end = along + tile.steps * 4 * D::PARTS;
+            let end = along + tile.steps * tile.a_step;
             while along != end {
                 simd::prefetch::<false>(ahead);
                 for part in 0..D::PARTS {
@@ -267,7 +269,7 @@ unsafe fn multiply<V: Vector, D: Dot<V>, const R: usize, const N: usize>(tile: &
                         }
                     }
                 }
-                along += 4 * D::PARTS;
+                along += tile.a_step;
                 b = b.wrapping_add(tile.b_step);
                 ahead = ahead.wrapping_add(tile.ahead_step);
             }

@@ -148,6 +148,19 @@ impl<const BF16: bool> Vector for Avx512<BF16> {
 
         fn sum(self) -> f32 { _mm512_reduce_add_ps(self.0) }
         fn max_lane(self) -> f32 { _mm512_reduce_max_ps(self.0) }
+        fn sum_each(rows: [Self; MAX_LANES]) -> Self {
+            // Each round adds neighbouring lanes, and packs two vectors into one.
+            let even = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+            let odd = _mm512_add_epi32(even, _mm512_set1_epi32(1));
+            let mut rows = rows;
+            for count in [8, 4, 2, 1] {
+                for i in 0..count {
+                    let (a, b) = (rows[2 * i].0, rows[2 * i + 1].0);
+                    rows[i].0 = _mm512_add_ps(_mm512_permutex2var_ps(a, even, b), _mm512_permutex2var_ps(a, odd, b));
+                }
+            }
+            rows[0]
+        }
         fn transpose(rows: &mut [Self; MAX_LANES]) {
             // Four perfect shuffles of the upper and lower eight rows make a transpose.
             let low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);

@@ -1,6 +1,6 @@
 //! Elementary functions on vectors. NaN gives NaN, and infinities give the limits.
 
-use std::f32::consts::{FRAC_1_SQRT_2, LOG2_E};
+use std::f32::consts::{FRAC_1_SQRT_2, LN_2, LOG2_E};
 
 use super::Vector;
 
@@ -41,6 +41,25 @@ pub fn exp<V: Vector>(x: V) -> V {
         V::zero(),
         polynomial(r, TAYLOR).scale_by_power_of_two(n),
     )
+}
+
+/// e^x for the terms of a softmax: twice as fast as [`exp`], and within `2e-7 · (1 + |x|)` of the
+/// result. It is 0 below -69, so that no product with it is subnormal. `x` must be under 88.
+#[inline(always)]
+pub(crate) fn exp_of_score<V: Vector>(x: V) -> V {
+    // The minimax fit of 2^r for |r| ≤ 1/2.
+    const FIT: [f32; 6] = [
+        0.001_326_472_7,
+        0.009_671_513,
+        0.055_507_336,
+        0.240_222_42,
+        LN_2 - 1.8e-7,
+        1.0,
+    ];
+    let power = x * V::splat(LOG2_E);
+    let whole = power.round();
+    let result = polynomial(power - whole, FIT).scale_by_power_of_two(whole);
+    V::select(power.lt(V::splat(-100.0)), V::zero(), result)
 }
 
 /// 1 / (1 + e^-x).

@@ -153,6 +153,17 @@ pub trait Vector:
     /// Transposes the square that the first `LANES` vectors form.
     fn transpose(rows: &mut [Self; MAX_LANES]);
 
+    /// In lane `i`, the sum of the lanes of `rows[i]`.
+    #[inline(always)]
+    fn sum_each(mut rows: [Self; MAX_LANES]) -> Self {
+        Self::transpose(&mut rows);
+        let mut total = rows[0];
+        for &column in &rows[1..Self::LANES] {
+            total = total + column;
+        }
+        total
+    }
+
     /// All zeros.
     #[inline(always)]
     fn zero() -> Self {
@@ -272,6 +283,19 @@ pub(crate) fn prefetch_bytes(start: *const u8, len: usize) {
     for offset in (0..len).step_by(64) {
         prefetch::<false>(start.wrapping_add(offset));
     }
+}
+
+/// The greatest of some whole pairs of vectors. It skips NaN.
+#[inline(always)]
+pub(crate) fn greatest<V: Vector>(values: &[f32]) -> f32 {
+    let mut maxima = [V::splat(f32::NEG_INFINITY); 2];
+    for pair in values.chunks_exact(2 * V::LANES) {
+        maxima = [
+            V::load(pair).max(maxima[0]),
+            V::load(&pair[V::LANES..]).max(maxima[1]),
+        ];
+    }
+    maxima[0].max(maxima[1]).max_lane()
 }
 
 /// `out[i] = f(input[i])`.
