@@ -10,7 +10,9 @@ mod chip;
 pub mod coreml;
 #[cfg(any(target_vendor = "apple", objc_standin))]
 mod foundation;
+mod store;
 mod surface;
 
 pub use chip::{Chip, UnknownChip};
+pub use store::StoreError;
 pub use surface::{Surface, SurfaceError, SurfaceRead, SurfaceWrite};

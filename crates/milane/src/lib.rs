@@ -30,12 +30,13 @@ mod context;
 mod executable;
 mod locks;
 mod options;
+pub mod raw;
 mod tensor;
 
 pub use context::Context;
 pub use executable::Executable;
 pub use half::{bf16, f16};
-pub use milane_apple::Chip;
+pub use milane_apple::{Chip, Surface};
 pub use milane_cpu::{Cpu, StepTime};
 pub use milane_graph::{
     Array, Builder, DataType, Delivery, Dim, Element, Error, Format, Graph, MAX_ELEMENTS, MAX_RANK,

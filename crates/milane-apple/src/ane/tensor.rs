@@ -10,9 +10,6 @@ use super::engine::Engine;
 use super::layout::Layout;
 use crate::Surface;
 
-/// Smaller surfaces are reported to fail.
-const MIN_SURFACE: usize = 64 << 10;
-
 /// fp16 elements in a surface, whatever float type the graph declares.
 pub(super) struct Tensor {
     engine: Arc<Engine>,
@@ -149,15 +146,15 @@ impl Storage for Tensor {
 
 /// A surface that holds a port of `layout`, and that Core ML can also read.
 pub(super) fn surface_for(layout: Layout) -> Result<Surface> {
-    Surface::image(layout.width, layout.rows().max(1), MIN_SURFACE).map_err(|_| {
-        Error::OutOfMemory {
-            bytes: layout.bytes(),
-        }
-    })
+    Ok(Surface::image(
+        layout.width,
+        layout.rows().max(1),
+        Surface::SAFE_BYTES,
+    )?)
 }
 
 pub(super) fn flat_surface(bytes: usize) -> Result<Surface> {
-    Surface::new(bytes.max(MIN_SURFACE)).map_err(|_| Error::OutOfMemory { bytes })
+    Ok(Surface::new(bytes.max(Surface::SAFE_BYTES))?)
 }
 
 pub(super) fn element(dtype: DataType) -> Result<Element> {

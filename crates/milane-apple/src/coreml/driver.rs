@@ -1,8 +1,8 @@
 //! What the backend needs from Core ML, real or simulated: only files, bytes and surfaces pass.
 
-use std::{any::Any, fmt, path::Path};
+use std::{any::Any, fmt, path::Path, str::FromStr};
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::Surface;
 
@@ -150,7 +150,7 @@ impl Layout {
 }
 
 /// The processors that Core ML may use. This is a permission, not a placement.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum ComputeUnits {
     /// The CPU only.
@@ -162,6 +162,20 @@ pub enum ComputeUnits {
     Ane,
     /// All three.
     All,
+}
+
+impl ComputeUnits {
+    /// Every choice.
+    pub const ALL: [Self; 4] = [Self::Cpu, Self::Gpu, Self::Ane, Self::All];
+}
+
+impl FromStr for ComputeUnits {
+    type Err = serde::de::value::Error;
+
+    /// Reads `cpu`, `gpu`, `ane` or `all`.
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        Self::deserialize(serde::de::value::StrDeserializer::new(name))
+    }
 }
 
 impl fmt::Display for ComputeUnits {
@@ -185,6 +199,16 @@ pub enum Processor {
     Gpu,
     /// The Neural Engine.
     Ane,
+}
+
+impl fmt::Display for Processor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Processor::Cpu => "CPU",
+            Processor::Gpu => "GPU",
+            Processor::Ane => "Neural Engine",
+        })
+    }
 }
 
 /// Core ML's forecast for one op. Ops that cost nothing, such as constants, have none.

@@ -35,6 +35,9 @@ unsafe extern "C" {
     fn IOSurfaceCreate(properties: &NSDictionary<NSString, NSNumber>) -> *mut Opaque;
     fn IOSurfaceGetAllocSize(surface: NonNull<Opaque>) -> usize;
     fn IOSurfaceGetBytesPerRow(surface: NonNull<Opaque>) -> usize;
+    fn IOSurfaceGetWidth(surface: NonNull<Opaque>) -> usize;
+    fn IOSurfaceGetHeight(surface: NonNull<Opaque>) -> usize;
+    fn IOSurfaceGetPixelFormat(surface: NonNull<Opaque>) -> u32;
     fn IOSurfaceGetBaseAddress(surface: NonNull<Opaque>) -> *mut u8;
     fn IOSurfaceLock(surface: NonNull<Opaque>, options: u32, seed: *mut u32) -> i32;
     fn IOSurfaceUnlock(surface: NonNull<Opaque>, options: u32, seed: *mut u32) -> i32;
@@ -45,6 +48,7 @@ unsafe extern "C" {
     link(name = "CoreFoundation", kind = "framework")
 )]
 unsafe extern "C" {
+    fn CFRetain(object: NonNull<c_void>) -> NonNull<c_void>;
     fn CFRelease(object: NonNull<c_void>);
 }
 
@@ -79,23 +83,32 @@ impl IoSurface {
                 &values.map(NSNumber::new_usize),
             ))
         }))?;
-        let mut surface = IoSurface {
-            raw,
-            base: NonNull::dangling(),
-        };
+        // SAFETY: `IOSurfaceCreate` gave us this reference.
+        let surface = unsafe { IoSurface::owning(raw) }?;
         // SAFETY: the surface is live.
         let (size, stride) = unsafe { (IOSurfaceGetAllocSize(raw), IOSurfaceGetBytesPerRow(raw)) };
         if size < len || stride != row_bytes {
             return None;
         }
-        surface.base = {
-            let _lock = surface.lock(false);
-            // SAFETY: the surface is live and locked. Its mapping lasts as long as it does.
-            let base = NonNull::new(unsafe { IOSurfaceGetBaseAddress(raw) })?;
-            // SAFETY: it has `len` bytes, and no other user yet.
-            unsafe { base.write_bytes(0, len) };
-            base
+        let lock = surface.lock(false);
+        // SAFETY: it has `len` bytes, and no other user yet.
+        unsafe { surface.base.write_bytes(0, len) };
+        drop(lock);
+        Some(surface)
+    }
+
+    /// # Safety
+    /// `raw` is live, and the caller hands over one reference to it.
+    unsafe fn owning(raw: NonNull<Opaque>) -> Option<IoSurface> {
+        let mut surface = IoSurface {
+            raw,
+            base: NonNull::dangling(),
         };
+        let lock = surface.lock(true);
+        // SAFETY: the surface is live and locked. Its mapping lasts as long as it does.
+        let base = unsafe { IOSurfaceGetBaseAddress(raw) };
+        drop(lock);
+        surface.base = NonNull::new(base)?;
         Some(surface)
     }
 
@@ -118,7 +131,7 @@ impl IoSurface {
 
 impl Drop for IoSurface {
     fn drop(&mut self) {
-        // SAFETY: `IOSurfaceCreate` gave us this reference.
+        // SAFETY: we own this reference.
         unsafe { CFRelease(self.raw.cast()) }
     }
 }
@@ -148,6 +161,23 @@ impl Shared {
 }
 
 impl Surface {
+    /// Retains an `IOSurfaceRef` that was made elsewhere. `None` if the host cannot map it.
+    ///
+    /// # Safety
+    /// `raw` is a live `IOSurfaceRef`. Nothing else may write its memory while milane uses it, or
+    /// read it while milane writes it.
+    pub unsafe fn from_io_surface(raw: NonNull<c_void>) -> Option<Surface> {
+        // SAFETY: the caller vouches for `raw`, and `CFRetain` gives us a reference of our own.
+        unsafe {
+            let raw = CFRetain(raw).cast();
+            let (surface, width) = (IoSurface::owning(raw)?, IOSurfaceGetWidth(raw));
+            let is_image = IOSurfaceGetPixelFormat(raw) as usize == HALF_FORMAT
+                && IOSurfaceGetBytesPerRow(raw) == image_row_bytes(width);
+            let image = is_image.then(|| (width, IOSurfaceGetHeight(raw)));
+            Surface::over(Some(Memory::Io(surface)), IOSurfaceGetAllocSize(raw), image).ok()
+        }
+    }
+
     /// The `IOSurfaceRef`, good while this surface lives. [`Surface::plain`] memory has none.
     pub fn io_surface(&self) -> Option<NonNull<c_void>> {
         self.0.io().map(|io| io.raw.cast())

@@ -21,6 +21,12 @@ pub struct SurfaceError {
     bytes: usize,
 }
 
+impl From<SurfaceError> for milane_graph::Error {
+    fn from(SurfaceError { bytes }: SurfaceError) -> Self {
+        Self::OutOfMemory { bytes }
+    }
+}
+
 /// A shared handle to zero-initialised device memory: an IOSurface on Apple systems, and aligned
 /// memory elsewhere.
 ///
@@ -53,6 +59,8 @@ impl Surface {
     pub const PAGE: usize = 16384;
     /// The Neural Engine starts each row of a tensor at a multiple of this many bytes.
     pub const ROW_ALIGN: usize = 64;
+    /// The least size that every Neural Engine is reported to take.
+    pub const SAFE_BYTES: usize = 64 << 10;
 
     /// A flat surface of at least `bytes` bytes, in whole pages.
     pub fn new(bytes: usize) -> Result<Surface, SurfaceError> {

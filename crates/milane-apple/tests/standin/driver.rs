@@ -297,3 +297,15 @@ fn threads_share_a_driver() {
         });
     });
 }
+
+#[test]
+fn an_adopted_surface_is_the_same_memory_and_outlives_its_maker() {
+    on_both_routes(|_, _| {
+        let made = Surface::image(64, 3, 0).unwrap();
+        made.write()[5] = 7;
+        let adopted = unsafe { Surface::from_io_surface(made.io_surface().unwrap()) }.unwrap();
+        drop(made);
+        assert_eq!((adopted.read()[5], adopted.size()), (7, Surface::PAGE));
+        assert_eq!(adopted.image_size(), Some((64, 3)));
+    });
+}

@@ -89,6 +89,26 @@ extern "C" fn IOSurfaceGetBytesPerRow(surface: &IoSurface) -> usize {
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn IOSurfaceGetWidth(surface: &IoSurface) -> usize {
+    surface.geometry[0]
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn IOSurfaceGetHeight(surface: &IoSurface) -> usize {
+    surface.geometry[1]
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn IOSurfaceGetPixelFormat(surface: &IoSurface) -> u32 {
+    surface.geometry[4] as u32
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn CFRetain(surface: *const IoSurface) -> *const IoSurface {
+    Arc::into_raw(unsafe { retain(surface) })
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn IOSurfaceGetBaseAddress(surface: &IoSurface) -> *mut u8 {
     surface.bytes.lock().unwrap().as_mut_ptr()
 }

@@ -3,3 +3,4 @@
 mod context;
 mod conversion;
 mod dynamic_shapes;
+mod raw;

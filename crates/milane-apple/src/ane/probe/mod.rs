@@ -14,10 +14,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use self::programs::{BASICS, FEATURES};
-pub use self::{
-    store::{StoreError, open},
-    timing::measure,
-};
+pub use self::{store::open, timing::measure};
 use super::{
     Capabilities, Route,
     driver::{DeviceInfo, Driver, Error},
@@ -52,26 +49,17 @@ pub enum Basic {
 pub struct Failure {
     /// What happened.
     pub reason: String,
-    /// Whether the compiler failed, after which its service needs a rest.
-    pub in_compiler: bool,
 }
 
 impl From<String> for Failure {
     fn from(reason: String) -> Failure {
-        Failure {
-            reason,
-            in_compiler: false,
-        }
+        Failure { reason }
     }
 }
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Failure {
-        let in_compiler = matches!(error, Error::Compile(_) | Error::InvalidProgram(_));
-        Failure {
-            reason: error.to_string(),
-            in_compiler,
-        }
+        error.to_string().into()
     }
 }
 

@@ -12,9 +12,6 @@ use crate::{
 /// `[C, H, W]` of a `[1, C, H, W]` port.
 pub(super) type Shape = [usize; 3];
 
-/// The surface size that every engine is reported to take.
-const SAFE_BYTES: usize = 64 << 10;
-
 /// The values of a port.
 #[derive(Clone)]
 pub(super) struct Array {
@@ -120,7 +117,7 @@ impl Trial {
         Trial {
             inputs,
             outputs,
-            min_bytes: SAFE_BYTES,
+            min_bytes: Surface::SAFE_BYTES,
             equal_sizes: true,
             tolerance: 0.01,
         }
