@@ -26,6 +26,7 @@ mod error;
 mod hash;
 mod infer;
 pub mod listing;
+pub mod lower;
 mod name;
 mod op;
 pub mod package;
