@@ -35,5 +35,5 @@ pub use movement::{Border, ElementIndex, Pad, Scatter, SliceIndex, StridedCopy, 
 pub use pool::{Disjoint, Pool};
 pub use reduce::{Along, ArgExtreme, CumulativeSum, LayerNorm, Reduce, Reduction, softmax};
 pub use row_update::RowUpdate;
-pub use spatial::{Pooling, Statistic, Window};
+pub use spatial::{ConvShape, Convolution, Pooling, Statistic, Window};
 pub use view::View;

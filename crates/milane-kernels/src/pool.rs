@@ -329,6 +329,16 @@ impl<'a, T> Disjoint<'a, T> {
         unsafe { std::slice::from_raw_parts(self.start.add(range.start), range.len()) }
     }
 
+    /// The elements in `range`, which is checked against the length, still shared.
+    pub fn part(&self, range: Range<usize>) -> Disjoint<'_, T> {
+        assert!(range.start <= range.end && range.end <= self.len);
+        Disjoint {
+            start: self.start.wrapping_add(range.start),
+            len: range.len(),
+            borrow: PhantomData,
+        }
+    }
+
     /// The first element's address, for strided writes.
     pub fn as_ptr(&self) -> *mut T {
         self.start

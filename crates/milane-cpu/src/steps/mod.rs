@@ -2,6 +2,7 @@
 
 mod attention;
 mod chain;
+mod conv;
 mod elementwise;
 mod epilogue;
 mod index;
@@ -27,6 +28,7 @@ pub(crate) fn has_step(graph: &Graph, id: NodeId) -> bool {
     match &node.op {
         Op::Update(_) | Op::MatMul(_) | Op::Pool2d(_) | Op::Unary(Unary::Identity) => true,
         Op::Reshape(_) | Op::Expand(_) | Op::Transpose(_) | Op::Slice(_) | Op::Reverse(_) => true,
+        Op::Conv2d(_) | Op::ConvTranspose2d(_) => true,
         Op::Tile(_) | Op::Concat(_) | Op::Pad(_) | Op::Triangular(_) => true,
         Op::Gather(_) | Op::GatherElements(_) | Op::GatherNd(_) => true,
         Op::ScatterElements(_) | Op::ScatterNd(_) => true,
@@ -80,6 +82,8 @@ pub(crate) fn lower(plan: &mut Planner<'_>, id: NodeId) -> Result<()> {
         Op::CumulativeSum(op) => reduce::cumulative_sum(plan, node, *op),
         Op::Softmax(op) => reduce::softmax(plan, node, op.axis),
         Op::LayerNorm(op) => reduce::layer_norm(plan, node, op),
+        Op::Conv2d(op) => conv::conv(plan, node, op)?,
+        Op::ConvTranspose2d(op) => conv::conv_transpose(plan, node, op)?,
         Op::Pool2d(op) => pooling::lower(plan, node, op),
         Op::Quantize(_) | Op::Dequantize(_) => quantize::lower(plan, node),
         Op::Update(how) => update::lower(plan, node, *how),

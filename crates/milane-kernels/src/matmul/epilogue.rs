@@ -109,7 +109,7 @@ impl Epilogue<'_> {
 
     /// The epilogue of a rectangle of the output.
     #[inline(always)]
-    pub(super) fn block(&self, rows: Range<usize>, columns: Range<usize>) -> Self {
+    pub(crate) fn block(&self, rows: Range<usize>, columns: Range<usize>) -> Self {
         let residual = match self.residual {
             Residual::Matrix(matrix) => Residual::Matrix(matrix.block(rows, columns.clone())),
             other => other,

@@ -141,7 +141,7 @@ impl Panels {
     ///
     /// # Safety
     /// `out` has this layout's size, and no other thread touches the rectangle.
-    pub(super) unsafe fn pack_block(
+    pub(crate) unsafe fn pack_block(
         &self,
         block: Matrix,
         row: usize,

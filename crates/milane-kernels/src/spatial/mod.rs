@@ -1,7 +1,14 @@
-//! Kernels that slide a window over images.
+//! Kernels that slide a window over channels-last images.
 
+mod convolution;
+mod depthwise;
+mod direct;
 mod pooling;
+#[cfg(test)]
+mod tests;
 mod window;
+mod winograd;
 
+pub use convolution::{ConvShape, Convolution};
 pub use pooling::{Pooling, Statistic};
 pub use window::Window;

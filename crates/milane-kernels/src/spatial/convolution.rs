@@ -1,0 +1,176 @@
+//! Convolution: picks a method by shape, and prepares the filter for it.
+
+use bytemuck::{cast_slice, cast_slice_mut};
+
+use super::{Window, depthwise, direct::Direct, winograd::Winograd};
+use crate::{
+    Element, Floats, FloatsMut, MatrixMut, Pool, StridedCopy, View,
+    matmul::{Epilogue, Precision},
+    with_scratch,
+};
+
+/// The sizes of a convolution from `[images, height, width, groups · inputs]` to
+/// `[images, height, width, groups · outputs]`. None but the input's height and width may be 0.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ConvShape {
+    /// How many images.
+    pub images: usize,
+    /// How many independent groups of channels.
+    pub groups: usize,
+    /// Input channels in a group.
+    pub inputs: usize,
+    /// Output channels in a group.
+    pub outputs: usize,
+    /// Down, then across.
+    pub windows: [Window; 2],
+}
+
+impl ConvShape {
+    /// The number of output pixels in all images.
+    pub fn pixels(&self) -> usize {
+        self.images * self.windows[0].output * self.windows[1].output
+    }
+
+    /// The number of terms in each sum.
+    pub fn depth(&self) -> usize {
+        self.windows[0].size * self.windows[1].size * self.inputs
+    }
+
+    /// The filter's axes: groups, outputs, height, width, inputs.
+    fn filter(&self) -> [usize; 5] {
+        [
+            self.groups,
+            self.outputs,
+            self.windows[0].size,
+            self.windows[1].size,
+            self.inputs,
+        ]
+    }
+}
+
+#[derive(Clone, Debug)]
+enum Method {
+    Direct(Direct),
+    Depthwise,
+    Winograd(Winograd),
+}
+
+/// A planned convolution.
+#[derive(Clone, Debug)]
+pub struct Convolution {
+    shape: ConvShape,
+    method: Method,
+    /// Puts the filter in the order in which the method prepares it, if it is in another.
+    arrange: Option<StridedCopy>,
+    filter_offset: usize,
+}
+
+impl Convolution {
+    /// Plans for an input stored as `input`, and an f32 filter that `filter` shows as
+    /// `[groups, outputs, height, width, inputs]`. If it is `prepared_once`, a method that is slow
+    /// to prepare may be picked. Gives `None` if one row of output needs over 2^31 padded inputs.
+    pub fn new(
+        shape: ConvShape,
+        input: Element,
+        filter: &View,
+        precision: Precision,
+        prepared_once: bool,
+    ) -> Option<Self> {
+        let mut order = [0, 1, 2, 3, 4];
+        let method = if shape.inputs == 1 && shape.outputs == 1 {
+            order = [2, 3, 0, 1, 4];
+            Method::Depthwise
+        } else if prepared_once && precision == Precision::F32 && Winograd::suits(&shape) {
+            Method::Winograd(Winograd::new(shape))
+        } else {
+            Method::Direct(Direct::new(shape, input, precision)?)
+        };
+        let (sizes, filter) = (
+            order.map(|axis| shape.filter()[axis]),
+            filter.permuted(&order),
+        );
+        let dense = View::dense(&sizes).strides;
+        let is_ordered = (0..5).all(|axis| sizes[axis] == 1 || filter.strides[axis] == dense[axis]);
+        let arrange = (!is_ordered).then(|| StridedCopy::gather(size_of::<f32>(), &sizes, &filter));
+        Some(Self {
+            shape,
+            method,
+            arrange,
+            filter_offset: filter.offset,
+        })
+    }
+
+    /// The method's name, for profiles.
+    pub fn method(&self) -> &'static str {
+        match self.method {
+            Method::Direct(_) => "direct",
+            Method::Depthwise => "depthwise",
+            Method::Winograd(_) => "Winograd",
+        }
+    }
+
+    /// The type in which [`Self::run`] takes the input.
+    pub fn input(&self) -> Element {
+        match &self.method {
+            Method::Direct(direct) => direct.input,
+            _ => Element::F32,
+        }
+    }
+
+    /// The size of the prepared filter.
+    pub fn prepared_bytes(&self) -> usize {
+        match &self.method {
+            Method::Direct(direct) => direct.prepared_bytes(),
+            Method::Depthwise => size_of::<f32>() * self.shape.groups * self.shape.depth(),
+            Method::Winograd(winograd) => winograd.prepared_bytes(),
+        }
+    }
+
+    /// Writes `filter` in the form that [`Self::run`] takes. `prepared` is best aligned to 64 bytes.
+    pub fn prepare(&self, pool: &Pool, filter: &[f32], prepared: &mut [u8]) {
+        let count = self.shape.filter().iter().product();
+        let mut prepare = |ordered: &[f32]| match &self.method {
+            Method::Direct(direct) => direct.prepare(pool, ordered, prepared),
+            Method::Depthwise => {
+                prepared[..size_of_val(ordered)].copy_from_slice(cast_slice(ordered))
+            }
+            Method::Winograd(winograd) => winograd.prepare(pool, ordered, prepared),
+        };
+        match &self.arrange {
+            None => prepare(&filter[self.filter_offset..][..count]),
+            Some(arrange) => with_scratch(count, |ordered: &mut [f32]| {
+                arrange.run(pool, cast_slice(filter), cast_slice_mut(ordered));
+                prepare(ordered);
+            }),
+        }
+    }
+
+    /// Convolves. The epilogue sees the output as `[pixels, channels]`, and its scale must be 1.
+    pub fn run(
+        &self,
+        pool: &Pool,
+        input: Floats,
+        prepared: &[u8],
+        epilogue: &Epilogue,
+        out: FloatsMut,
+    ) {
+        let shape = &self.shape;
+        let out = MatrixMut::new(out, shape.pixels(), shape.groups * shape.outputs);
+        let values = shape.images
+            * shape.windows[0].input
+            * shape.windows[1].input
+            * shape.groups
+            * shape.inputs;
+        assert_eq!(epilogue.scale, 1.0);
+        match (&self.method, input.slice(0..values)) {
+            (Method::Direct(direct), input) => direct.run(pool, input, prepared, epilogue, out),
+            (Method::Depthwise, Floats::F32(input)) => {
+                depthwise::run(shape, pool, input, cast_slice(prepared), epilogue, out)
+            }
+            (Method::Winograd(winograd), Floats::F32(input)) => {
+                winograd.run(pool, input, prepared, epilogue, out)
+            }
+            _ => panic!("the input must be f32"),
+        }
+    }
+}
