@@ -19,6 +19,7 @@ pub struct Builder {
     /// Versions of states that an update has overwritten.
     replaced: RefCell<HashSet<Value>>,
     allows_empty: bool,
+    max_tensor_bytes: Option<usize>,
 }
 
 impl Builder {
@@ -33,6 +34,13 @@ impl Builder {
             allows_empty: true,
             ..Self::default()
         }
+    }
+
+    /// Refuses any tensor above `bytes`: WebNN's `maxTensorByteLength`, for a device with little
+    /// memory or a graph from elsewhere.
+    pub fn with_max_tensor_bytes(mut self, bytes: usize) -> Self {
+        self.max_tensor_bytes = Some(bytes);
+        self
     }
 
     /// Declares an input that holds exactly its type.
@@ -79,6 +87,9 @@ impl Builder {
 
     /// Adds a constant of rank 0.
     pub fn scalar(&self, dtype: DataType, value: impl Into<Number>) -> Result<Operand<'_>> {
+        if dtype.bits() < 8 {
+            return Err(self.refusal("constant", format!("a scalar cannot be {dtype}")));
+        }
         self.constant(Array::scalar(dtype, value))
     }
 
@@ -178,6 +189,9 @@ impl Builder {
         }
         for ty in &results {
             ty.validate()?;
+            if let Some(limit) = self.max_tensor_bytes {
+                require!(ty.bytes() <= limit, "{ty} takes more than {limit} bytes");
+            }
             require!(
                 self.allows_empty || ty.shape.iter().all(|dim| *dim != 0),
                 "{ty} has a dimension of 0"

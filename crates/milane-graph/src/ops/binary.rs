@@ -15,7 +15,15 @@ macro_rules! binary_ops {
         pub enum Binary { $($variant),* }
 
         impl Binary {
-            fn signature(self) -> (&'static str, &'static [DataType]) {
+            /// Every one.
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
+
+            /// The op with this WebNN name.
+            pub fn named(name: &str) -> Option<Self> {
+                Self::ALL.iter().copied().find(|op| op.signature().0 == name)
+            }
+
+            pub(super) fn signature(self) -> (&'static str, &'static [DataType]) {
                 match self { $(Self::$variant => ($name, $dtypes),)* }
             }
         }

@@ -15,7 +15,15 @@ macro_rules! reductions {
         pub enum Reduction { $($variant),* }
 
         impl Reduction {
-            fn signature(self) -> (&'static str, &'static [DataType]) {
+            /// Every one.
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
+
+            /// The one with this WebNN name, such as `reduceSum`.
+            pub fn named(name: &str) -> Option<Self> {
+                Self::ALL.iter().copied().find(|op| op.signature().0 == name)
+            }
+
+            pub(super) fn signature(self) -> (&'static str, &'static [DataType]) {
                 match self { $(Self::$variant => ($name, $dtypes),)* }
             }
         }

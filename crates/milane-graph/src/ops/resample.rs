@@ -13,6 +13,7 @@ use crate::{Array, Dim, Operand, Result, Type};
 pub enum Interpolation {
     /// The nearest element; the earlier one on a tie.
     #[default]
+    #[serde(alias = "nearest-neighbor")]
     NearestNeighbor,
     /// A weighted mean of the elements on either side.
     Linear,

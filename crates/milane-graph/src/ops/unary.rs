@@ -63,9 +63,17 @@ pub enum Unary {
 
 /// Gives each variant its WebNN name, the types it takes, and its method.
 macro_rules! unary_ops {
-    ($($method:ident $variant:ident $({$($option:ident),*})? $name:literal $dtypes:expr;)*) => {
+    ($($method:ident $variant:ident $({$($option:ident = $default:literal),*})? $name:literal $dtypes:expr;)*) => {
         impl Unary {
-            fn signature(self) -> (&'static str, &'static [DataType], Vec<f64>) {
+            /// Every one, with WebNN's default options.
+            pub const ALL: &[Self] = &[$(Self::$variant $({$($option: $default),*})?),*];
+
+            /// The op with this WebNN name, and WebNN's default options.
+            pub fn named(name: &str) -> Option<Self> {
+                Self::ALL.iter().copied().find(|op| op.signature().0 == name)
+            }
+
+            pub(super) fn signature(self) -> (&'static str, &'static [DataType], Vec<f64>) {
                 match self {
                     $(Self::$variant $({$($option),*})? => ($name, $dtypes, vec![$($($option),*)?]),)*
                 }
@@ -105,10 +113,10 @@ unary_ops! {
     softsign Softsign "softsign" FLOATS;
     tanh Tanh "tanh" FLOATS;
     silu Silu "silu" FLOATS;
-    elu Elu {alpha} "elu" FLOATS;
-    leaky_relu LeakyRelu {alpha} "leakyRelu" FLOATS;
-    hard_sigmoid HardSigmoid {alpha, beta} "hardSigmoid" FLOATS;
-    linear Linear {alpha, beta} "linear" FLOATS;
+    elu Elu {alpha = 1.0} "elu" FLOATS;
+    leaky_relu LeakyRelu {alpha = 0.01} "leakyRelu" FLOATS;
+    hard_sigmoid HardSigmoid {alpha = 0.2, beta = 0.5} "hardSigmoid" FLOATS;
+    linear Linear {alpha = 1.0, beta = 0.0} "linear" FLOATS;
     logical_not LogicalNot "logicalNot" &[U8];
     is_nan IsNan "isNaN" FLOATS;
     is_infinite IsInfinite "isInfinite" FLOATS;
