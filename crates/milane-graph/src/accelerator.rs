@@ -86,7 +86,11 @@ pub struct Limits {
 
 impl Default for Limits {
     fn default() -> Self {
-        Self { ports: usize::MAX, products: usize::MAX, constants: usize::MAX }
+        Self {
+            ports: usize::MAX,
+            products: usize::MAX,
+            constants: usize::MAX,
+        }
     }
 }
 

@@ -271,7 +271,11 @@ impl Builder {
             updates || !ports.is_empty(),
             "build: the graph has no output and no update"
         );
-        Ok(self.graph().live_part(ports))
+        let graph = self.graph().live_part(ports);
+        for node in graph.nodes() {
+            node.op.definition().check_computable(&graph, node)?;
+        }
+        Ok(graph)
     }
 
     /// The operand for a value of this builder, for bindings that cannot hold a borrow.

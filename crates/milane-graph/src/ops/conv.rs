@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::rules::*;
 use super::{Backward, Definition, Gradients, Transpose, flows};
 use crate::error::require;
-use crate::{Dim, Operand, Result, Type};
+use crate::{Dim, Error, Graph, Node, Operand, Result, Type};
 
 /// The order of an image's axes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -201,6 +201,10 @@ impl Definition for Conv2d {
             self.groups
         );
         check_type("the bias", bias, &x.with_shape([outputs]))?;
+        let [down, across] = [0, 1].map(|axis| self.sliding.total_padding(axis));
+        x.with_shape([batch, channels, &(height + down), &(width + across)])
+            .validate()
+            .map_err(|cause| Error::Type(format!("with its padding, {cause}")))?;
         let (height, width) = (
             self.sliding.positions(0, height, rows, false)?,
             self.sliding.positions(1, width, columns, false)?,
@@ -344,11 +348,6 @@ impl Definition for ConvTranspose2d {
             inputs == channels,
             "the filter takes {inputs} channels, not {channels}"
         );
-        require!(
-            inputs.bound().is_multiple_of(self.groups),
-            "{inputs} channels do not form {} groups",
-            self.groups
-        );
         let outputs = outputs * self.groups;
         check_type("the bias", bias, &x.with_shape([&outputs]))?;
         let (height, width) = (
@@ -386,6 +385,16 @@ impl Definition for ConvTranspose2d {
             dfilter.untranspose([i, o, h, w])?,
             dy.reduce_sum([0, 2, 3], false)?,
         ])
+    }
+
+    fn check_computable(&self, graph: &Graph, node: &Node) -> Result<()> {
+        let channels = graph.ty(node.input(1)).sizes()[self.filter_layout.axes()[1]];
+        require!(
+            channels.is_multiple_of(self.groups),
+            "build: {node}: {channels} channels do not form {} groups",
+            self.groups
+        );
+        Ok(())
     }
 
     fn dims_mut(&mut self) -> Vec<&mut Dim> {

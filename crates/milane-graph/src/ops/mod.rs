@@ -28,7 +28,7 @@ pub use self::{
     quantize::*, recurrent::*, reduce::*, resample::*, source::*, training::*, transformer::*,
     unary::*,
 };
-use crate::{Dim, Operand, Result, Sizes, Type};
+use crate::{Dim, Graph, Node, Operand, Result, Sizes, Type};
 
 /// Operands in simpler ops, or `None` where the op is primitive.
 pub(crate) type Spelling<'b> = Result<Option<Vec<Operand<'b>>>>;
@@ -42,6 +42,11 @@ pub(crate) trait Definition {
 
     /// Validates the operands and options, and gives the result types.
     fn infer(&self, given: Signature<'_>) -> Result<Vec<Type>>;
+
+    /// Refuses, in a finished graph, a call that WebNN accepts but gives no meaning.
+    fn check_computable(&self, _graph: &Graph, _node: &Node) -> Result<()> {
+        Ok(())
+    }
 
     /// Spells the op in simpler ones.
     fn decompose<'b>(&self, _args: Args<'_, 'b>) -> Spelling<'b> {

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::rules::*;
 use super::{Args, Definition, ImageLayout, Sliding, Spelling, spelled};
 use crate::error::require;
-use crate::{Array, Dim, Operand, Result, Type};
+use crate::{Array, Dim, MAX_ELEMENTS, Operand, Result, Type};
 
 /// How a window's elements are combined. Padding is left out of each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -57,30 +57,37 @@ impl PoolOptions {
             .map_or_else(|| input.clone(), |window| window[axis].into())
     }
 
-    fn output_size(&self, axis: usize, input: &Dim) -> Result<Dim> {
+    /// The result's height and width, for an input's.
+    fn result_sizes(&self, input: [&Dim; 2]) -> Result<[Dim; 2]> {
         let positions = |overhang| {
-            self.sliding
-                .positions(axis, input, &self.window_size(axis, input), overhang)
+            let along = |axis: usize| {
+                self.sliding.positions(
+                    axis,
+                    input[axis],
+                    &self.window_size(axis, input[axis]),
+                    overhang,
+                )
+            };
+            Ok([along(0)?, along(1)?])
         };
         let Some(sizes) = self.output_sizes else {
             return positions(self.rounding == Rounding::Ceil);
         };
-        let size = sizes[axis];
         let fits = [false, true]
             .into_iter()
-            .any(|overhang| positions(overhang).is_ok_and(|count| count == size));
+            .any(|overhang| positions(overhang).is_ok_and(|counts| counts == sizes));
         require!(
             fits,
-            "the output size {size} follows from neither way of rounding"
+            "the output sizes {sizes:?} follow from neither way of rounding"
         );
-        Ok(size.into())
+        Ok(sizes.map(Dim::from))
     }
 
     /// For each window along an axis and each tap, the input position; it may be outside.
-    fn taps(&self, axis: usize, input: &Dim) -> Result<(Vec<i64>, [usize; 2])> {
+    fn taps(&self, axis: usize, input: [&Dim; 2]) -> Result<(Vec<i64>, [usize; 2])> {
         let counts = [
-            known(&self.output_size(axis, input)?)?,
-            known(&self.window_size(axis, input))?,
+            known(&self.result_sizes(input)?[axis])?,
+            known(&self.window_size(axis, input[axis]))?,
         ];
         Type::i32(counts).validate()?;
         let Sliding {
@@ -122,23 +129,23 @@ impl Definition for Pool2d {
         )?;
         let [batch, channels, height, width] = options.layout.dims(x)?;
         options.sliding.validate()?;
+        let area = options
+            .window
+            .map_or(1, |[rows, columns]| rows.saturating_mul(columns));
         require!(
-            options.window.is_none_or(|window| !window.contains(&0)),
-            "the window must be at least 1 by 1"
+            (1..=MAX_ELEMENTS).contains(&area),
+            "a window must have 1 to {MAX_ELEMENTS} elements"
         );
-        let nchw = [
-            batch.clone(),
-            channels.clone(),
-            options.output_size(0, height)?,
-            options.output_size(1, width)?,
-        ];
+        let [height, width] = options.result_sizes([height, width])?;
+        let nchw = [batch.clone(), channels.clone(), height, width];
         Ok(vec![x.with_shape(options.layout.shape(nchw))])
     }
 
     /// All three are separable: pool the rows, then the columns.
     fn decompose<'b>(&self, args: Args<'_, 'b>) -> Spelling<'b> {
         let [x] = args.first();
-        let (builder, zero) = (x.builder(), x.scalar(0)?);
+        let (builder, zero, ty) = (x.builder(), x.scalar(0)?, x.ty());
+        let [.., height, width] = self.options.layout.dims(&ty)?;
         let mut pooled = if self.kind == Pooling::L2 {
             (x * x)?
         } else {
@@ -146,7 +153,7 @@ impl Definition for Pool2d {
         };
         for (spatial, &axis) in self.options.layout.axes()[2..].iter().enumerate() {
             let length = known(&x.dims()[axis])? as i64;
-            let (taps, counts) = self.options.taps(spatial, &length.into())?;
+            let (taps, counts) = self.options.taps(spatial, [height, width])?;
             let mut shape = [1; 5];
             shape[axis..axis + 2].copy_from_slice(&counts);
             let inside = taps
