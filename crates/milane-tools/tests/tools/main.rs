@@ -1,0 +1,3 @@
+//! The tools, through their public interface.
+
+mod conformance;
