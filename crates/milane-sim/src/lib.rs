@@ -7,6 +7,7 @@
 #![forbid(unsafe_code)]
 
 mod ane;
+mod coreml;
 mod eval;
 mod machine;
 mod parse;
@@ -14,6 +15,7 @@ mod record;
 mod settings;
 
 pub use ane::Ane;
+pub use coreml::{CoreMl, Session};
 pub use machine::Statistics;
 pub use settings::{Failure, Fault, Rule, Settings, SettingsError};
 

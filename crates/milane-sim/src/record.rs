@@ -20,16 +20,16 @@ pub(crate) struct Recording {
 }
 
 impl Recording {
-    /// Writes the program if `settings` ask for that. `forms` is called only then.
+    /// Writes the program if `settings` ask for that. `hash` and `forms` are called only then.
     pub fn start(
         settings: &Settings,
-        hash: &str,
+        hash: impl FnOnce() -> String,
         forms: impl FnOnce() -> (Option<Text>, Option<Package>),
     ) -> Result<Self> {
         let stem = settings
             .record
             .as_ref()
-            .map(|directory| directory.join(hash));
+            .map(|directory| directory.join(hash()));
         if let Some(stem) = &stem {
             let (text, package) = forms();
             text.map_or(Ok(()), |text| text.write(stem))

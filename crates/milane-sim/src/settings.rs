@@ -76,6 +76,8 @@ switches! {
         DeclineBackings = "decline-backings",
         /// Arrays that Core ML allocates have padded rows.
         StrideOutputs = "stride-outputs",
+        /// Arrays that Core ML allocates hold fp16 results as fp32.
+        WidenOutputs = "widen-outputs",
         /// Arrays that Core ML allocates all share one piece of memory.
         AliasOutputs = "alias-outputs",
     }

@@ -132,9 +132,11 @@ impl Driver for Ane {
         let hash = content_hash([text.as_bytes()].into_iter().chain(files));
         let program = self.compile(&given, &hash)?;
         self.check_load(&program)?;
-        let recording = Recording::start(&self.machine.settings, &hash, || {
-            (Some(given), program.to_package().ok())
-        });
+        let recording = Recording::start(
+            &self.machine.settings,
+            || hash,
+            || (Some(given), program.to_package().ok()),
+        );
         let loaded = recording.and_then(|recording| Loaded::new(&self.machine, program, recording));
         Ok(Box::new(loaded.map_err(Error::Load)?))
     }

@@ -27,6 +27,6 @@ impl Memory {
     }
 }
 
-pub(super) fn allocate(len: usize) -> Result<Aligned> {
+pub(crate) fn allocate(len: usize) -> Result<Aligned> {
     Aligned::try_zeroed(len).ok_or_else(|| format!("the simulator cannot allocate {len} bytes"))
 }

@@ -14,7 +14,7 @@ use bytes::Bytes;
 use milane_kernels::{Aligned, ChainBuilder, Element, Losses, Pool, Unary, View};
 use milane_mil::{Argument, DType, Function, Literal, Type};
 
-pub(crate) use memory::Memory;
+pub(crate) use memory::{Memory, allocate};
 
 use crate::{Result, require};
 

@@ -2,6 +2,7 @@
 
 mod assemble;
 mod lexer;
+pub(crate) mod model;
 pub(crate) mod text;
 mod weights;
 
