@@ -1,8 +1,11 @@
 //! The `milane` command. It parses flags and prints results; the libraries do the work.
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod commands;
+mod flags;
+mod interrupt;
 mod output;
+mod progress;
 mod shared;
 
 use std::process::ExitCode;

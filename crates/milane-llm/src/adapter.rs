@@ -119,7 +119,7 @@ impl Lora {
     }
 }
 
-fn tensor_names(layer: usize, linear: Linear) -> [String; 2] {
+pub(crate) fn tensor_names(layer: usize, linear: Linear) -> [String; 2] {
     ["A", "B"].map(|it| format!("base_model.model.{}.lora_{it}.weight", linear.module(layer)))
 }
 

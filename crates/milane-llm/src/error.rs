@@ -35,6 +35,9 @@ pub enum Error {
         /// What is wrong with it.
         cause: String,
     },
+    /// A device refused a graph or a tensor, or failed to run it.
+    #[error(transparent)]
+    Device(#[from] milane::Error),
     /// A request cannot be met as it stands.
     #[error("{0}")]
     Invalid(String),
@@ -54,6 +57,17 @@ impl Error {
             line,
             cause: cause.to_string(),
         }
+    }
+
+    pub(crate) fn not_finite(what: &str) -> Self {
+        let causes = "its weights are damaged, or it overflows in this precision (try --device cpu --precision f32)";
+        Self::Invalid(format!("the model's {what} is not finite: {causes}"))
+    }
+
+    pub(crate) fn beyond_context(seq: usize, context: usize) -> Self {
+        Self::Invalid(format!(
+            "--seq is {seq}, but the model's context is {context} tokens"
+        ))
     }
 
     pub(crate) fn invalid(cause: impl Display) -> Self {

@@ -181,6 +181,18 @@ impl Tensor {
         })
     }
 
+    /// Lends the elements as dense little-endian bytes, with no copy if that is how they lie.
+    pub fn with_bytes<T>(&self, mut visit: impl FnMut(&[u8]) -> T) -> Result<T> {
+        let mut result = None;
+        // Memory that cannot be mapped is copied below.
+        let _ = self.0.contents.read().buffer.map(&mut |view| {
+            if view.dtype == self.dtype() && view.layout == milane_graph::Layout::Dense {
+                result = Some(visit(view.bytes));
+            }
+        });
+        result.map_or_else(|| Ok(visit(self.to_array()?.bytes())), Ok)
+    }
+
     fn check_host_side(&self, contents: &Contents, dtype: DataType, bytes: &[u8]) -> Result<()> {
         check_conversion(dtype, self.dtype())?;
         let wanted = dtype.bytes(count(&contents.shape));

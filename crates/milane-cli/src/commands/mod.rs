@@ -1,17 +1,29 @@
 //! One file for each subcommand, with its `Args` and its `run`.
 
+mod chat;
 mod completions;
+mod eval;
+mod generate;
+mod train;
 
 use crate::{Result, Shared};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
+    Train(Box<train::Args>),
+    Generate(generate::Args),
+    Chat(chat::Args),
+    Eval(eval::Args),
     Completions(completions::Args),
 }
 
 impl Command {
     pub fn run(self, shared: &Shared) -> Result {
         match self {
+            Self::Train(args) => train::run(*args, shared),
+            Self::Generate(args) => generate::run(args, shared),
+            Self::Chat(args) => chat::run(args, shared),
+            Self::Eval(args) => eval::run(args, shared),
             Self::Completions(args) => completions::run(args, shared),
         }
     }

@@ -13,6 +13,7 @@ use serde::Deserialize;
 use sha2::{Digest, Sha256};
 
 pub use stored::{Dtype, Stored};
+pub(crate) use write::write_streamed;
 pub use write::{Entry, write};
 
 use crate::config::{Config, Parameter};

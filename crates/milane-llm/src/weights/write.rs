@@ -1,5 +1,6 @@
 //! Writes a safetensors file one tensor at a time.
 
+use std::io::Write;
 use std::path::Path;
 
 use serde_json::{Map, Value, json};
@@ -35,21 +36,31 @@ pub fn write(
     metadata: &[(&str, String)],
     mut fetch: impl FnMut(usize) -> Result<Stored>,
 ) -> Result<()> {
+    write_streamed(path, entries, metadata, |index, out| {
+        let (Entry { name, dtype, shape }, tensor) = (&entries[index], fetch(index)?);
+        if tensor.shape != *shape {
+            let cause = format!("{name} has shape {:?}, not {shape:?}", tensor.shape);
+            return Err(Error::file(path, cause));
+        }
+        out.write_all(&tensor.convert(*dtype).bytes).at(path)?;
+        tensor.release();
+        Ok(())
+    })
+}
+
+/// [`write`], where `put` writes each entry's bytes itself, with no copy.
+pub(crate) fn write_streamed(
+    path: &Path,
+    entries: &[Entry],
+    metadata: &[(&str, String)],
+    mut put: impl FnMut(usize, &mut dyn Write) -> Result<()>,
+) -> Result<()> {
     let header = header(entries, metadata);
     files::write_atomic(path, |out| {
         out.write_all(&(header.len() as u64).to_le_bytes())
             .at(path)?;
         out.write_all(&header).at(path)?;
-        for (index, Entry { name, dtype, shape }) in entries.iter().enumerate() {
-            let tensor = fetch(index)?;
-            if tensor.shape != *shape {
-                let cause = format!("{name} has shape {:?}, not {shape:?}", tensor.shape);
-                return Err(Error::file(path, cause));
-            }
-            out.write_all(&tensor.convert(*dtype).bytes).at(path)?;
-            tensor.release();
-        }
-        Ok(())
+        (0..entries.len()).try_for_each(|index| put(index, out))
     })
 }
 

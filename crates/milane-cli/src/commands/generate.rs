@@ -1,0 +1,100 @@
+//! `milane generate`
+
+use std::io;
+use std::ops::ControlFlow;
+use std::path::PathBuf;
+
+use milane_llm::generate::{Completion, Finish, Request};
+
+use crate::flags::{ChatFlags, ModelFlags, SamplingFlags};
+use crate::{Result, Shared, output};
+
+const EXAMPLES: &str = "Examples:
+  milane generate --model runs/bard --prompt \"ROMEO:\"
+  milane generate --model HuggingFaceTB/SmolLM2-135M-Instruct --quantize int8 --prompt - < question.txt";
+
+/// Continue a prompt, or answer it if the model has a chat template
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    #[command(flatten)]
+    model: ModelFlags,
+    /// The text to continue or answer; `-` reads standard input
+    #[arg(
+        long,
+        value_name = "TEXT",
+        default_value = "",
+        hide_default_value = true,
+        allow_hyphen_values = true
+    )]
+    prompt: String,
+    /// Continue the prompt as it is, with no chat template
+    #[arg(long, visible_alias = "ignore-chat-template", conflicts_with_all = ["system", "think"])]
+    raw: bool,
+    /// Also write each generated token's logits to a safetensors file
+    #[arg(long, value_name = "FILE")]
+    logits: Option<PathBuf>,
+    #[command(flatten)]
+    chat: ChatFlags,
+    #[command(flatten)]
+    sampling: SamplingFlags,
+}
+
+pub fn run(args: Args, shared: &Shared) -> Result {
+    let text = if args.prompt == "-" {
+        io::read_to_string(io::stdin())?
+    } else {
+        args.prompt
+    };
+    let mut generator = args.model.generator(shared)?;
+    let chat = args.chat.options();
+    let is_chat = !args.raw && (generator.has_chat_template() || chat != Default::default());
+    let prompt = if is_chat {
+        generator.question(&text, &chat)?
+    } else {
+        generator.beginning(&text)?
+    };
+    let request = Request {
+        keep_logits: args.logits.is_some(),
+        ..args.sampling.request(shared)
+    };
+
+    // A continuation reads best after its beginning.
+    let mut lead = if is_chat { String::new() } else { text };
+    let mut written = Ok(());
+    let completion = generator.generate(&prompt, &request, |piece| {
+        if !shared.json {
+            written = output::print(&(std::mem::take(&mut lead) + piece));
+        }
+        if written.is_ok() {
+            ControlFlow::Continue(())
+        } else {
+            ControlFlow::Break(())
+        }
+    })?;
+    written?;
+    if let Some(path) = &args.logits {
+        completion.save_logits(path)?;
+    }
+    shared.report(&completion, "")?;
+    announce_cut(&completion, &request);
+    output::note(completion.speed());
+    Ok(())
+}
+
+/// Says why the text ended, unless the model ended it.
+pub fn announce_cut(completion: &Completion, request: &Request) {
+    let (read, written) = (completion.prompt_ids.len(), completion.ids.len());
+    match completion.finish_reason {
+        Finish::Length if written == request.max_tokens => {
+            output::note(format_args!("[stopped at --max-tokens {written}]"));
+        }
+        Finish::Length => {
+            output::note(format_args!(
+                "[stopped at the end of the model's context, {} tokens]",
+                read + written
+            ));
+        }
+        Finish::Stop | Finish::Cancelled => {}
+    }
+}

@@ -1,0 +1,176 @@
+//! `milane train`
+
+use std::path::PathBuf;
+
+use clap::builder::RangedU64ValueParser;
+use milane_llm::train::{Conduct, Outcome, Recipe, Run, Settings};
+
+use crate::flags::ChatFlags;
+use crate::progress::Progress;
+use crate::{Result, Shared, interrupt};
+
+const EXAMPLES: &str = "Examples:
+  milane train --data book.txt --out runs/book
+  milane train --model HuggingFaceTB/SmolLM2-135M-Instruct --lora 8 --data chat.jsonl
+  milane train --resume --out runs/book";
+
+/// Train a language model from scratch, or fine-tune one
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES, allow_negative_numbers = true)]
+pub struct Args {
+    /// Text, JSONL or token (.bin) files, or folders of them
+    #[arg(long, value_name = "PATH", num_args = 1.., required_unless_present = "resume")]
+    data: Vec<PathBuf>,
+    /// A preset (tiny, stories15m, stories110m, qwen3-0.6b), config.json, folder, Hub id or checkpoint [default: tiny]
+    #[arg(long)]
+    model: Option<String>,
+    /// A tokenizer's file, folder or Hub id [default: the model's, or one trained on the data]
+    #[arg(long, value_name = "PATH|ID")]
+    tokenizer: Option<String>,
+    /// Start from random weights
+    #[arg(long)]
+    scratch: bool,
+    /// The run folder [default: a new one under runs/]
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    /// Continue the run in --out
+    #[arg(long, requires = "out", conflicts_with = "force")]
+    resume: bool,
+    /// Replace the run in --out
+    #[arg(long)]
+    force: bool,
+
+    /// Updates in the whole run, also on resume [default: three passes, at most 10000]
+    #[arg(long, visible_alias = "iters", value_parser = count(), help_heading = "Steps")]
+    steps: Option<usize>,
+    /// Sequences in a micro-batch [default: 10 from scratch, else 8, split to fit memory]
+    #[arg(long, visible_alias = "batch-size", value_parser = count(), help_heading = "Steps")]
+    batch: Option<usize>,
+    /// Tokens in a sequence, or in the longest row [default: 256; for JSONL up to 2048]
+    #[arg(long, value_parser = count(), help_heading = "Steps")]
+    seq: Option<usize>,
+    /// Micro-batches in a step [default: 1]
+    #[arg(long, value_parser = count(), help_heading = "Steps")]
+    accum: Option<usize>,
+    /// Peak learning rate [default: from scratch by the model's width; 2e-5 to fine-tune; 2e-4 for LoRA]
+    #[arg(long, visible_alias = "learning-rate", value_parser = amount, help_heading = "Steps")]
+    lr: Option<f64>,
+    /// Steps to the peak rate [default: 5%, at most 100]
+    #[arg(long, help_heading = "Steps")]
+    warmup: Option<usize>,
+    /// Largest gradient norm; 0 turns clipping off [default: 1]
+    #[arg(long, value_parser = amount, help_heading = "Steps")]
+    clip: Option<f64>,
+    /// Decay of matrices [default: 0.1 from scratch, else 0]
+    #[arg(long, value_parser = amount, help_heading = "Steps")]
+    weight_decay: Option<f64>,
+
+    /// Freeze the model and train an adapter of this rank
+    #[arg(long, value_name = "RANK", value_parser = count(), help_heading = "LoRA")]
+    lora: Option<usize>,
+    /// The adapter's scale is alpha / rank [default: twice the rank]
+    #[arg(long, value_name = "ALPHA", value_parser = amount, help_heading = "LoRA")]
+    lora_alpha: Option<f64>,
+    /// Projections to adapt, such as q,v [default: q,k,v,o,gate,up,down]
+    #[arg(
+        long,
+        value_name = "NAMES",
+        value_delimiter = ',',
+        help_heading = "LoRA"
+    )]
+    lora_targets: Option<Vec<String>>,
+    /// Adapt only the last N layers
+    #[arg(long, value_name = "N", value_parser = count(), help_heading = "LoRA")]
+    lora_layers: Option<usize>,
+
+    /// Steps between checkpoints; 0 saves only at the end [default: every ten minutes]
+    #[arg(long, value_name = "STEPS", help_heading = "Running")]
+    save_every: Option<usize>,
+    /// Steps between validations; 0 trains on all the data [default: ten times a run]
+    #[arg(long, value_name = "STEPS", help_heading = "Running")]
+    eval_every: Option<usize>,
+    /// Save and stop after this step, to resume later
+    #[arg(long, value_name = "STEP", help_heading = "Running")]
+    stop_after: Option<usize>,
+    /// Length of the sample at the end; 0 for none [default: 100]
+    #[arg(long, value_name = "N", help_heading = "Running")]
+    sample_tokens: Option<usize>,
+    /// Memory to stay within, such as 4GB [default: half of the machine's, if that can be done]
+    #[arg(long, value_name = "SIZE", value_parser = size, help_heading = "Running")]
+    max_memory: Option<u64>,
+    /// Compute activations again in the backward pass [default: when memory is short]
+    #[arg(long, visible_alias = "grad-checkpoint", help_heading = "Running")]
+    recompute: bool,
+
+    #[command(flatten)]
+    chat: ChatFlags,
+}
+
+fn count() -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=u64::from(u32::MAX))
+}
+
+fn amount(text: &str) -> std::result::Result<f64, &'static str> {
+    let value = text
+        .parse()
+        .ok()
+        .filter(|it: &f64| it.is_finite() && *it >= 0.0);
+    value.ok_or("expected a number, 0 or more")
+}
+
+fn size(text: &str) -> std::result::Result<u64, &'static str> {
+    let has_unit = text.ends_with(char::is_alphabetic);
+    let bytes = parse_size::parse_size(text).ok().filter(|_| has_unit);
+    bytes.ok_or("expected a size with its unit, such as 4GB or 512MiB")
+}
+
+impl Args {
+    fn settings(self, shared: &Shared) -> Settings {
+        Settings {
+            data: self.data,
+            out: self.out,
+            steps: self.steps,
+            resume: self.resume,
+            force: self.force,
+            stop_after: self.stop_after,
+            recipe: Recipe {
+                model: self.model,
+                tokenizer: self.tokenizer,
+                scratch: self.scratch,
+                batch: self.batch,
+                seq: self.seq,
+                accum: self.accum,
+                lr: self.lr,
+                warmup: self.warmup,
+                clip: self.clip,
+                weight_decay: self.weight_decay,
+                seed: shared.seed,
+                lora: self.lora,
+                lora_alpha: self.lora_alpha,
+                lora_targets: self.lora_targets,
+                lora_layers: self.lora_layers,
+                chat: self.chat.options(),
+            },
+            conduct: Conduct {
+                hardware: shared.hardware(),
+                max_memory: self.max_memory,
+                recompute: self.recompute.then_some(true),
+                save_every: self.save_every,
+                eval_every: self.eval_every,
+                sample_tokens: self.sample_tokens,
+            },
+        }
+    }
+}
+
+pub fn run(args: Args, shared: &Shared) -> Result {
+    let run = Run::prepare(&args.settings(shared))?;
+    let stop = interrupt::on_any_signal()?;
+    let mut progress = Progress::new();
+    let summary = run.train(&stop, |event| progress.show(event))?;
+    shared.report(&summary, &summary)?;
+    if summary.outcome == Outcome::Stopped {
+        interrupt::exit_if_set(&stop);
+    }
+    Ok(())
+}

@@ -1,0 +1,123 @@
+//! Groups of flags that several subcommands take.
+
+use std::path::PathBuf;
+
+use clap::builder::{NonEmptyStringValueParser, PossibleValuesParser, TypedValueParser};
+use milane_llm::chat::ChatOptions;
+use milane_llm::generate::{Generator, Request, Sampling};
+use milane_llm::{Loading, Quantization, Source};
+
+use crate::{Result, Shared};
+
+/// A trained model to run.
+#[derive(clap::Args)]
+pub struct ModelFlags {
+    /// A run folder, model folder, Hub id or checkpoint
+    #[arg(long)]
+    model: String,
+    /// A LoRA adapter's folder
+    #[arg(long, value_name = "DIR", visible_alias = "adapter-path")]
+    adapter: Option<PathBuf>,
+    /// A tokenizer's file, folder or Hub id [default: the model's]
+    #[arg(long, value_name = "PATH|ID")]
+    tokenizer: Option<String>,
+    /// Hold the matrices in fewer bits
+    #[arg(long, value_parser = PossibleValuesParser::new(["int8", "int4"]).map(quantization))]
+    quantize: Option<Quantization>,
+    /// Allow a preset or a config.json, whose weights are random
+    #[arg(long)]
+    scratch: bool,
+}
+
+fn quantization(name: String) -> Quantization {
+    if name == "int8" {
+        Quantization::Int8
+    } else {
+        Quantization::Int4
+    }
+}
+
+impl ModelFlags {
+    pub fn open(&self, shared: &Shared) -> Result<(Source, Loading)> {
+        let loading = Loading {
+            hardware: shared.hardware(),
+            tokenizer: self.tokenizer.clone(),
+            quantize: self.quantize,
+            scratch: self.scratch,
+        };
+        Ok((Source::open(&self.model, self.adapter.as_deref())?, loading))
+    }
+
+    pub fn generator(&self, shared: &Shared) -> Result<Generator> {
+        let (source, loading) = self.open(shared)?;
+        Ok(Generator::new(&source, &loading)?)
+    }
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Chat template")]
+pub struct ChatFlags {
+    /// The system message [default: the run's, or the template's]
+    #[arg(long, value_name = "TEXT", visible_alias = "system-prompt")]
+    system: Option<String>,
+    /// Whether a model that can think does so
+    #[arg(long, value_parser = PossibleValuesParser::new(["on", "off"]).map(|it| it == "on"))]
+    think: Option<bool>,
+}
+
+impl ChatFlags {
+    pub fn options(&self) -> ChatOptions {
+        ChatOptions {
+            system: self.system.clone(),
+            think: self.think,
+        }
+    }
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Sampling (by default as the model's generation_config.json says)")]
+pub struct SamplingFlags {
+    /// The most tokens to generate
+    #[arg(long, value_name = "N", default_value_t = Request::default().max_tokens)]
+    max_tokens: usize,
+    /// Higher is more varied; 0 always takes the likeliest token
+    #[arg(long, value_name = "T", visible_alias = "temp")]
+    temperature: Option<f64>,
+    /// Keep the K likeliest tokens; 0 keeps all
+    #[arg(long, value_name = "K")]
+    top_k: Option<usize>,
+    /// Keep the likeliest tokens whose probabilities add up to P
+    #[arg(long, value_name = "P")]
+    top_p: Option<f64>,
+    /// Drop tokens that are less than P times as likely as the likeliest
+    #[arg(long, value_name = "P")]
+    min_p: Option<f64>,
+    /// Discourage tokens that have already appeared; 1 does not
+    #[arg(long, value_name = "X")]
+    repetition_penalty: Option<f64>,
+    /// End before this text; may be repeated
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true, value_parser = NonEmptyStringValueParser::new())]
+    stop: Vec<String>,
+    /// Go on past the model's end tokens
+    #[arg(long)]
+    ignore_eos: bool,
+}
+
+impl SamplingFlags {
+    pub fn request(&self, shared: &Shared) -> Request {
+        Request {
+            max_tokens: self.max_tokens,
+            stop: self.stop.clone(),
+            ignore_eos: self.ignore_eos,
+            keep_logits: false,
+            sampling: Sampling {
+                temperature: self.temperature,
+                top_k: self.top_k,
+                top_p: self.top_p,
+                min_p: self.min_p,
+                repetition_penalty: self.repetition_penalty,
+                seed: shared.seed,
+            },
+        }
+    }
+}

@@ -1,0 +1,50 @@
+//! Turns Ctrl-C, SIGTERM and SIGHUP into a request to stop.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::{io, process};
+
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::flag;
+
+/// What shells report for a command that Ctrl-C ended.
+const INTERRUPTED: i32 = 130;
+
+/// A flag that Ctrl-C sets. Another Ctrl-C while it is set ends the process.
+pub fn on_ctrl_c() -> io::Result<Arc<AtomicBool>> {
+    let stop = Arc::new(AtomicBool::new(false));
+    flag::register_conditional_shutdown(SIGINT, INTERRUPTED, stop.clone())?;
+    flag::register(SIGINT, stop.clone())?;
+    Ok(stop)
+}
+
+/// A flag that any signal to end sets. More signals change nothing, so a save is never cut short:
+/// a closing terminal sends two, and so does `timeout`.
+pub fn on_any_signal() -> io::Result<Arc<AtomicBool>> {
+    let stop = Arc::new(AtomicBool::new(false));
+    flag::register(SIGINT, stop.clone())?;
+    flag::register(SIGTERM, stop.clone())?;
+    #[cfg(unix)]
+    if !is_under_nohup() {
+        flag::register(libc::SIGHUP, stop.clone())?;
+    }
+    Ok(stop)
+}
+
+#[cfg(unix)]
+#[allow(unsafe_code)]
+fn is_under_nohup() -> bool {
+    // SAFETY: all zeros is a valid `sigaction`, and with no new action the call only fills it in.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(libc::SIGHUP, std::ptr::null(), &mut action);
+        action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
+/// Ends the process with a failing status if a signal came, so that a script does not go on.
+pub fn exit_if_set(stop: &AtomicBool) {
+    if stop.load(Ordering::Relaxed) {
+        process::exit(INTERRUPTED);
+    }
+}

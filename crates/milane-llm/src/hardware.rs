@@ -1,0 +1,82 @@
+//! Where a model runs.
+
+use milane::{Chip, Context, Device, Options, Precision};
+use serde::{Deserialize, Serialize};
+
+use crate::error::Result;
+
+/// A choice of device and precision. What is left `None` is chosen to suit the work.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Hardware {
+    /// The device.
+    pub device: Option<Device>,
+    /// The chip that a simulator plays.
+    pub chip: Option<Chip>,
+    /// How many CPU threads to use.
+    pub threads: Option<usize>,
+    /// How far products may be narrowed.
+    pub precision: Option<Precision>,
+}
+
+impl Hardware {
+    /// The settings of a context that narrows nothing unless asked to.
+    pub fn options(&self) -> Options {
+        Options {
+            device: self.device.unwrap_or_default(),
+            chip: self.chip.unwrap_or_default(),
+            threads: self.threads.unwrap_or(0),
+            precision: self.precision.unwrap_or_default(),
+            ..Options::default()
+        }
+    }
+
+    /// Opens the device. Work that `suits_bf16` gets it where it is the faster. On Apple silicon
+    /// it is not, since f32 products go to the matrix units.
+    pub(crate) fn open(&self, suits_bf16: bool) -> Result<Context> {
+        let mut options = self.options();
+        let is_faster = Context::cpu_has_fast_bf16() && !cfg!(target_vendor = "apple");
+        let may_be_cpu = matches!(options.device, Device::Auto | Device::Cpu);
+        if self.precision.is_none() && suits_bf16 && is_faster && may_be_cpu {
+            options.precision = Precision::Bf16;
+        }
+        Ok(Context::new(options)?)
+    }
+
+    /// These choices, and for those left open the `earlier` ones. A precision goes with its device.
+    pub(crate) fn or(&self, earlier: &Self) -> Self {
+        let device = self.device.or(earlier.device);
+        Self {
+            device,
+            chip: self.chip.or(earlier.chip),
+            threads: self.threads.or(earlier.threads),
+            precision: self
+                .precision
+                .or(earlier.precision.filter(|_| device == earlier.device)),
+        }
+    }
+}
+
+/// Whether compiling costs so much that inputs are better padded to a few shapes.
+pub(crate) fn wants_few_shapes(context: &Context) -> bool {
+    context.options().device != Device::Cpu
+}
+
+/// The device in words.
+pub(crate) fn describe(context: &Context) -> String {
+    let &Options {
+        device,
+        chip,
+        threads,
+        ..
+    } = context.options();
+    match device {
+        Device::Cpu => format!(
+            "cpu ({threads} thread{})",
+            if threads == 1 { "" } else { "s" }
+        ),
+        Device::AneSim => format!("{device} (simulated {chip})"),
+        Device::CoremlSim => format!("{device} (simulated)"),
+        _ => device.to_string(),
+    }
+}

@@ -1,0 +1,84 @@
+//! Readies a trained model for generation or evaluation.
+
+use milane::{Context, Format};
+
+use crate::error::{Error, Result};
+use crate::hardware::Hardware;
+use crate::model::{Model, Staging, Values};
+use crate::source::Source;
+use crate::tokenizer::Tokenizer;
+use crate::weights::Dtype;
+
+/// A narrower form for a model's matrices, made as they are loaded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Quantization {
+    /// Eight bits a weight.
+    Int8,
+    /// Four bits a weight.
+    Int4,
+}
+
+/// How to load a model that is only run.
+#[derive(Clone, Debug, Default)]
+pub struct Loading {
+    /// By default an f32 model computes in f32, and a narrower one in bf16 where that is faster.
+    pub hardware: Hardware,
+    /// A tokenizer's path or Hub id, in place of the model's own.
+    pub tokenizer: Option<String>,
+    /// A narrower form for the matrices. An adapter keeps its own.
+    pub quantize: Option<Quantization>,
+    /// Allows a model with random weights.
+    pub scratch: bool,
+}
+
+impl Loading {
+    /// Opens the device, and chooses the form of the weights on it.
+    pub(crate) fn plan(&self, source: &Source) -> Result<(Context, Model, Staging)> {
+        if !self.scratch {
+            source.require_weights()?;
+        }
+        let model = Model {
+            config: source.config.clone(),
+            lora: source.adapter.as_ref().map(|it| it.lora.clone()),
+        };
+        let values = Values::new(&model, source);
+        let context = self
+            .hardware
+            .open(self.quantize.is_some() || values.dtype()? == Dtype::Bf16)?;
+        let format = self.quantize.map(|it| match it {
+            Quantization::Int8 => Format::Int8,
+            Quantization::Int4 => Format::Int4,
+        });
+        let staging = Staging::new(&values, context.options().precision, format)?;
+        crate::memory::require(
+            staging.bytes(&model),
+            "try --quantize int8 or int4, or a smaller model",
+        )?;
+        Ok((context, model, staging))
+    }
+}
+
+/// The tokenizer that the user named, or else the model's own.
+pub(crate) fn tokenizer(source: &Source, named: Option<&str>) -> Result<Option<Tokenizer>> {
+    let Some(name) = named else {
+        return source.tokenizer();
+    };
+    let tokenizer = Tokenizer::open(name)?;
+    let (ids, vocab) = (tokenizer.len(), source.config.vocab);
+    if ids > vocab {
+        let advice =
+            format!("use another tokenizer, or a config.json whose vocab_size is at least {ids}");
+        return Err(Error::Invalid(format!(
+            "{name} has {ids} tokens, but the vocabulary of {} is {vocab}; {advice}",
+            source.name
+        )));
+    }
+    Ok(Some(tokenizer))
+}
+
+/// The error for text that nothing can turn into tokens.
+pub(crate) fn no_tokenizer(model: &str) -> Error {
+    Error::Invalid(format!(
+        "{model} comes with no tokenizer; name one with --tokenizer"
+    ))
+}

@@ -1,0 +1,34 @@
+//! How much memory this process may have.
+
+use sysinfo::System;
+
+use crate::error::{Error, Result};
+use crate::units::Bytes;
+
+/// The machine's memory in bytes, or its container's.
+pub(crate) fn total() -> u64 {
+    let mut system = System::new();
+    system.refresh_memory();
+    let known = Some(system.total_memory()).filter(|&bytes| bytes > 0);
+    system
+        .cgroup_limits()
+        .map(|it| it.total_memory)
+        .or(known)
+        .unwrap_or(u64::MAX)
+}
+
+/// Refuses work that needs more than there is.
+pub(crate) fn require(bytes: u64, advice: &str) -> Result<()> {
+    require_within(bytes, total(), "this machine has", advice)
+}
+
+pub(crate) fn require_within(bytes: u64, limit: u64, whose: &str, advice: &str) -> Result<()> {
+    if bytes <= limit {
+        return Ok(());
+    }
+    Err(Error::Invalid(format!(
+        "this needs about {} of memory, but {whose} {}; {advice}",
+        Bytes(bytes),
+        Bytes(limit)
+    )))
+}

@@ -1,0 +1,158 @@
+//! Runs batches through a model, forward for the loss and backward for the gradients.
+
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+
+use milane::{Context, gradient_name};
+
+use super::graphs::{Block, Graphs, LOSS, Sum, TARGETS, WEIGHTS};
+use super::plan::Plan;
+use crate::data::Batch;
+use crate::error::Result;
+use crate::model::{
+    Call, Model, Program, Rotary, Slot, Staging, Tensors, Values, in_layer, layer_port,
+    master_name, port,
+};
+
+/// A model on a device, with its activations and its sums of gradients.
+pub(crate) struct Network {
+    pub(super) model: Model,
+    pub(super) staging: Staging,
+    pub(super) tensors: Tensors,
+    pub(super) plan: Plan,
+    rotary: Rotary,
+    /// By the length of a line.
+    programs: HashMap<(Block, usize), Program>,
+    /// The length that the activations have now.
+    seq: usize,
+    /// The passes that are bound for that length; `None` is the one with no gradients.
+    passes: HashMap<Option<Sum>, Vec<Call>>,
+}
+
+impl Network {
+    pub fn new(context: &Context, values: &Values, staging: Staging, plan: Plan) -> Result<Self> {
+        let model = values.model;
+        let mut tensors = Tensors::new(context);
+        staging.load(values, &mut tensors)?;
+        let rotary = Rotary::new(&model.config);
+        Ok(Self {
+            model: model.clone(),
+            staging,
+            tensors,
+            plan,
+            rotary,
+            programs: HashMap::new(),
+            seq: 0,
+            passes: HashMap::new(),
+        })
+    }
+
+    /// The weighted sum of the batch's losses.
+    pub fn loss(&mut self, batch: &Batch) -> Result<f64> {
+        self.run(batch, &batch.weights, None)
+    }
+
+    /// The same, and `scale` times its gradients, summed into each trained weight's `.grad`.
+    pub(super) fn backpropagate(&mut self, batch: &Batch, scale: f32, sum: Sum) -> Result<f64> {
+        let weights: Vec<f32> = batch.weights.iter().map(|weight| weight * scale).collect();
+        Ok(self.run(batch, &weights, Some(sum))? / f64::from(scale))
+    }
+
+    fn run(&mut self, batch: &Batch, weights: &[f32], sum: Option<Sum>) -> Result<f64> {
+        if batch.seq != self.seq {
+            self.seq = batch.seq;
+            self.passes.clear();
+        }
+        if !self.passes.contains_key(&sum) {
+            let calls = self
+                .blocks(sum)
+                .into_iter()
+                .map(|(block, at)| self.bind(block, at));
+            let calls = calls.collect::<Result<_>>()?;
+            self.passes.insert(sum, calls);
+        }
+        self.tensors.write(port::TOKENS, &batch.tokens)?;
+        self.tensors.write(TARGETS, &batch.targets)?;
+        self.tensors.write(WEIGHTS, weights)?;
+        self.rotary.write(&batch.positions, &self.tensors)?;
+        if self.plan.packed {
+            self.tensors.write(port::SEGMENTS, &batch.segments)?;
+        }
+        self.passes[&sum].iter().try_for_each(Call::run)?;
+        Ok(self.tensors.read(LOSS)?[0].into())
+    }
+
+    /// The dispatches of a pass, each with the number of layers before it.
+    fn blocks(&self, sum: Option<Sum>) -> Vec<(Block, usize)> {
+        let (prototypes, layers) = (self.model.prototypes(), self.model.config.layers);
+        let lowest = lowest_trained_layer(&self.model, self.staging);
+        let forward = |at: usize| {
+            if at < lowest {
+                Block::Layer(prototypes[at])
+            } else {
+                Block::Forward(prototypes[at])
+            }
+        };
+        let mut blocks = vec![(Block::Embedding, 0)];
+        blocks.extend((0..layers).map(|at| (forward(at), at)));
+        blocks.push((sum.map_or(Block::Loss, Block::Head), layers));
+        if let Some(sum) = sum {
+            blocks.extend(
+                (lowest..layers)
+                    .rev()
+                    .map(|at| (Block::Backward(prototypes[at], sum), at)),
+            );
+            if self.model.trains(Slot::EMBEDDING) {
+                // A tied embedding's sum already holds the classifier's part.
+                let sum = if self.model.config.tied {
+                    Sum::Continue
+                } else {
+                    sum
+                };
+                blocks.push((Block::EmbeddingBackward(sum), 0));
+            }
+        }
+        blocks
+    }
+
+    fn bind(&mut self, block: Block, at: usize) -> Result<Call> {
+        let (model, staging) = (&self.model, self.staging);
+        let program = match self.programs.entry((block, self.seq)) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => {
+                let graphs = Graphs {
+                    model,
+                    staging,
+                    window: self.plan.window(self.seq),
+                    saving: self.plan.saving,
+                };
+                new.insert(self.tensors.compile(&graphs.build(block)?)?)
+            }
+        };
+        let is_embedding = matches!(block, Block::Embedding | Block::EmbeddingBackward(_));
+        let after = if is_embedding { 0 } else { at + 1 };
+        // The backward pass reads each layer's input again. Two tensors in turn carry the rest.
+        let stream =
+            |at: usize| format!("stream.{}", if staging.is_training { at } else { at % 2 });
+        let stream_gradient = |at: usize| format!("stream.grad.{}", at % 2);
+        self.tensors.bind(program, |name| match name {
+            port::X => stream(at),
+            port::Y => stream(after),
+            _ if name == gradient_name(port::X) => stream_gradient(at),
+            _ if name == gradient_name(port::Y) => stream_gradient(after),
+            _ if name.starts_with("saved.") => layer_port(at, name),
+            _ if is_embedding && name == Slot::EMBEDDING.name() => master_name(name),
+            _ => in_layer(name, at),
+        })
+    }
+}
+
+/// The first layer that needs a backward pass, or the number of layers if none does.
+pub(super) fn lowest_trained_layer(model: &Model, staging: Staging) -> usize {
+    let lowest = match &model.lora {
+        _ if !staging.is_training => None,
+        Some(lora) => lora.targets.iter().map(|&(layer, _)| layer).min(),
+        None => Some(0),
+    };
+    lowest.unwrap_or(model.config.layers)
+}

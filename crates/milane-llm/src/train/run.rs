@@ -1,0 +1,243 @@
+//! The training loop.
+
+use std::fs;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use super::checkpoint::{self, Progress};
+use super::defaults::{Hyper, Kind};
+use super::events::{Event, Outcome, Start, Step, Validation};
+use super::folder::{BEST, RunFolder};
+use super::record::Record;
+use super::sample::sample;
+use super::subject::Subject;
+use super::summary::Summary;
+use super::trainer::Trainer;
+use crate::error::{At, Error, Result};
+
+const SAVE_INTERVAL: Duration = Duration::from_secs(600);
+const VALIDATIONS: usize = 10;
+
+/// A run that is ready for its next step. It holds its folder until it is dropped.
+pub struct Run {
+    pub(super) folder: RunFolder,
+    pub(super) subject: Subject,
+    pub(super) record: Record,
+    pub(super) hyper: Hyper,
+    pub(super) trainer: Trainer,
+    pub(super) progress: Progress,
+    pub(super) start: Start,
+    pub(super) saved_step: Option<usize>,
+    pub(super) stop_after: Option<usize>,
+}
+
+/// The caller's side of a run.
+struct Caller<'a> {
+    stop: &'a AtomicBool,
+    listener: &'a mut dyn FnMut(&Event),
+    /// The tokens and milliseconds of each step.
+    paces: Vec<(usize, f64)>,
+}
+
+impl Caller<'_> {
+    fn tell(&mut self, folder: &mut RunFolder, event: Event) -> Result<()> {
+        (self.listener)(&event);
+        folder.log(&event)
+    }
+}
+
+impl Run {
+    /// The resolved settings, as the first event will give them.
+    pub fn settings(&self) -> &Start {
+        &self.start
+    }
+
+    /// Trains to the last step, and tells `listener` of each event. Once `stop` is set, it drops
+    /// the step under way, saves and returns.
+    pub fn train(mut self, stop: &AtomicBool, mut listener: impl FnMut(&Event)) -> Result<Summary> {
+        let caller = &mut Caller {
+            stop,
+            listener: &mut listener,
+            paces: Vec::new(),
+        };
+        let outcome = self.train_and_save(caller);
+        let Self {
+            mut folder,
+            subject,
+            record,
+            trainer,
+            progress,
+            start,
+            ..
+        } = self;
+        // The sample loads the model again, in the memory that this frees.
+        drop(trainer);
+        let (step, mut text) = (progress.step, None);
+        if let Ok(Outcome::Finished) = outcome {
+            match sample(folder.path(), &subject, &record, stop) {
+                Ok(None) => {}
+                Ok(Some([prompt, added])) => {
+                    text = Some(format!("{prompt}{added}"));
+                    caller.tell(
+                        &mut folder,
+                        Event::Sample {
+                            step,
+                            prompt,
+                            text: added,
+                        },
+                    )?;
+                }
+                Err(error) => log::warn!("there is no sample: {error}"),
+            }
+        }
+        let error = outcome.as_ref().err().map(Error::to_string);
+        let end = Event::End {
+            step,
+            outcome: *outcome.as_ref().unwrap_or(&Outcome::Failed),
+            error,
+        };
+        let told = caller.tell(&mut folder, end);
+        Ok(Summary::new(
+            start,
+            progress,
+            outcome.and_then(|it| told.map(|()| it))?,
+            &mut caller.paces,
+            text,
+        ))
+    }
+
+    fn train_and_save(&mut self, caller: &mut Caller) -> Result<Outcome> {
+        caller.tell(&mut self.folder, Event::Start(Box::new(self.start.clone())))?;
+        let (steps, mut last_save) = (self.start.steps, Instant::now());
+        let last = self.stop_after.map_or(steps, |it| it.min(steps));
+        loop {
+            let is_validated = self.validate_if_due(caller)?;
+            let step = self.progress.step;
+            let is_over = step >= last || caller.stop.load(Ordering::Relaxed);
+            let is_due = match self.record.conduct.save_every {
+                None => last_save.elapsed() >= SAVE_INTERVAL,
+                Some(every) => every > 0 && step.is_multiple_of(every),
+            };
+            if is_over || is_due && step > self.start.step {
+                self.save(caller)?;
+                last_save = Instant::now();
+            }
+            if is_over {
+                return Ok(if step == steps && is_validated {
+                    Outcome::Finished
+                } else {
+                    Outcome::Stopped
+                });
+            }
+            self.step(caller)?;
+        }
+    }
+
+    fn step(&mut self, caller: &mut Caller) -> Result<()> {
+        let (began, step, hyper) = (Instant::now(), self.progress.step + 1, self.hyper);
+        let rows = self
+            .subject
+            .dataset
+            .step(hyper.seed, step - 1, hyper.rows());
+        let Some(gradients) = self.trainer.gradients(&rows, caller.stop)? else {
+            return Ok(());
+        };
+        self.require_finite("loss", gradients.loss, step)?;
+        self.require_finite("gradient", gradients.norm, step)?;
+        let lr = self.record.schedule.rate(step);
+        self.trainer
+            .update(gradients, step, lr, hyper.weight_decay, hyper.clip)?;
+        (self.progress.step, self.progress.loss) = (step, Some(gradients.loss));
+        let (tokens, step_ms) = (
+            rows.iter().map(|row| row.inputs()).sum(),
+            began.elapsed().as_micros() as f64 / 1e3,
+        );
+        caller.paces.push((tokens, step_ms));
+        let event = Step {
+            step,
+            loss: gradients.loss,
+            lr,
+            grad_norm: gradients.norm,
+            tokens,
+            step_ms,
+        };
+        caller.tell(&mut self.folder, Event::Step(event))
+    }
+
+    /// Gives `false` if it was stopped. A resumed run then finds the validation still due.
+    fn validate_if_due(&mut self, caller: &mut Caller) -> Result<bool> {
+        let (step, steps) = (self.progress.step, self.start.steps);
+        let every = self
+            .record
+            .conduct
+            .eval_every
+            .unwrap_or(steps.div_ceil(VALIDATIONS));
+        // A model that knows something is measured before it is changed.
+        let is_due = if step == 0 {
+            self.subject.kind() != Kind::Scratch
+        } else {
+            step.is_multiple_of(every) || step == steps
+        };
+        if every == 0 || !is_due || self.progress.validation.is_some_and(|it| it.step == step) {
+            return Ok(true);
+        }
+        let rows = self.subject.dataset.validation();
+        if rows.is_empty() {
+            return Ok(true);
+        }
+        let Some(loss) = self.trainer.loss(&rows, caller.stop)? else {
+            return Ok(false);
+        };
+        self.require_finite("validation loss", loss, step)?;
+        let validation = Validation { step, loss };
+        self.progress.validation = Some(validation);
+        caller.tell(&mut self.folder, Event::Validation(validation))?;
+        if step > 0 && self.progress.best.is_none_or(|best| loss < best.loss) {
+            self.save_best(validation)?;
+        }
+        Ok(true)
+    }
+
+    fn save_best(&mut self, validation: Validation) -> Result<()> {
+        let dir = self.folder.path().join(BEST);
+        if self.progress.best.is_none() || !dir.exists() {
+            fs::create_dir_all(&dir).at(&dir)?;
+            self.subject.describe(&dir)?;
+        }
+        self.progress.best = Some(validation);
+        checkpoint::save_weights(&dir, &self.trainer.network, validation.step)
+    }
+
+    fn save(&mut self, caller: &mut Caller) -> Result<()> {
+        let step = self.progress.step;
+        if self.saved_step == Some(step) {
+            return Ok(());
+        }
+        // The last loss was that of the weights before the update, which may have ruined them.
+        if self.progress.validation.is_none_or(|it| it.step != step) {
+            let rows = self.subject.dataset.step(self.hyper.seed, step, 1);
+            let loss = self.trainer.loss(&rows, &AtomicBool::new(false))?;
+            self.require_finite("loss", loss.unwrap_or_default(), step)?;
+        }
+        self.folder.sync()?;
+        checkpoint::save(self.folder.path(), &self.trainer.network, self.progress)?;
+        self.saved_step = Some(step);
+        caller.tell(&mut self.folder, Event::Checkpoint { step })
+    }
+
+    fn require_finite(&self, what: &str, value: f64, step: usize) -> Result<()> {
+        if value.is_finite() {
+            return Ok(());
+        }
+        if self.progress.step == 0 {
+            return Err(Error::not_finite(what));
+        }
+        let kept = self.saved_step.map_or("nothing was saved".into(), |it| {
+            format!("the checkpoint of step {it} is kept")
+        });
+        Err(Error::Invalid(format!(
+            "the {what} is {value} at step {step}, so the run has diverged; {kept}. Try a lower --lr than {:e}",
+            self.hyper.lr
+        )))
+    }
+}

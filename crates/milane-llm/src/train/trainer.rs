@@ -1,0 +1,115 @@
+//! One step of training: gradients over micro-batches, then one update.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use milane::Role;
+
+use super::graphs::Sum;
+use super::network::Network;
+use super::optimizer::{MOMENTS, Optimizer, Stride};
+use crate::data::{Row, pack};
+use crate::error::Result;
+use crate::model::{Slot, array};
+use crate::weights::Stored;
+
+/// What a step's backward passes found.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Gradients {
+    /// The mean over target tokens.
+    pub loss: f64,
+    pub norm: f64,
+    /// The factor that the sums carry.
+    scale: f32,
+}
+
+/// Reads the first or the second moment of a weight.
+pub(super) type Moments<'a> = &'a dyn Fn(Slot, usize) -> Result<Stored>;
+
+pub(super) struct Trainer {
+    pub network: Network,
+    optimizer: Optimizer,
+    /// The factor on the loss that keeps gradients within the device's range.
+    scale: f32,
+}
+
+impl Trainer {
+    pub fn new(mut network: Network, moments: Option<Moments>) -> Result<Self> {
+        if let Some(read) = moments {
+            for slot in network.model.trained() {
+                for (order, ending) in MOMENTS.iter().enumerate() {
+                    let stored = read(slot, order)?;
+                    network.tensors.add_variable(
+                        &(slot.name() + ending),
+                        &array(&stored)?,
+                        Role::Plain,
+                    )?;
+                    stored.release();
+                }
+            }
+        }
+        let optimizer = Optimizer::new(&mut network)?;
+        Ok(Self {
+            network,
+            optimizer,
+            scale: 1.0,
+        })
+    }
+
+    /// Sums the gradients of these rows, or gives `None` once `stop` is set. It changes no weight,
+    /// so it can be done again.
+    pub fn gradients(&mut self, rows: &[Row], stop: &AtomicBool) -> Result<Option<Gradients>> {
+        let (mut loss, mut sum) = (0.0, Sum::Start);
+        for batch in pack(rows, self.network.plan.packing) {
+            if stop.load(Ordering::Relaxed) {
+                return Ok(None);
+            }
+            loss += self.network.backpropagate(&batch, self.scale, sum)?;
+            sum = Sum::Continue;
+        }
+        let norm = self.optimizer.norm(&self.network.tensors)? / f64::from(self.scale);
+        Ok(Some(Gradients {
+            loss,
+            norm,
+            scale: self.scale,
+        }))
+    }
+
+    /// Applies the last [`Self::gradients`], cut down to the norm `clip` unless that is 0.
+    pub fn update(
+        &mut self,
+        gradients: Gradients,
+        step: usize,
+        rate: f64,
+        weight_decay: f64,
+        clip: f64,
+    ) -> Result<()> {
+        // PyTorch's `clip_grad_norm_` adds the same small number.
+        let clipping = if clip > 0.0 {
+            (clip / (gradients.norm + 1e-6)).min(1.0)
+        } else {
+            1.0
+        };
+        let factor = clipping / f64::from(gradients.scale);
+        self.optimizer.update(
+            &self.network.tensors,
+            Stride {
+                step,
+                rate,
+                weight_decay,
+                factor,
+            },
+        )
+    }
+
+    /// The mean loss of these rows, or `None` once `stop` is set.
+    pub fn loss(&mut self, rows: &[Row], stop: &AtomicBool) -> Result<Option<f64>> {
+        let mut loss = 0.0;
+        for batch in pack(rows, self.network.plan.packing) {
+            if stop.load(Ordering::Relaxed) {
+                return Ok(None);
+            }
+            loss += self.network.loss(&batch)?;
+        }
+        Ok(Some(loss))
+    }
+}
