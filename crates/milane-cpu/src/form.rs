@@ -50,7 +50,9 @@ impl Form {
 fn packed(format: milane_graph::Format) -> Format {
     match format {
         milane_graph::Format::F32 | milane_graph::Format::F16 => Format::F32,
-        _ => Format::Bf16,
+        milane_graph::Format::Bf16 => Format::Bf16,
+        milane_graph::Format::Int8 => Format::Int8,
+        milane_graph::Format::Int4 => Format::Int4,
     }
 }
 

@@ -185,9 +185,13 @@ impl Job<'_> {
             (GROUP_BYTES_PER_LANE * lanes / (steps * format.step_bytes() * width)).max(1) * width;
         let run_rows = |pool: &Pool, part: Range<usize>| {
             let of_a = rows.start + part.start..rows.start + part.end;
-            self.product
-                .a
-                .with_rows(pool, &self.kernel, of_a, depth.clone(), &mut |a| {
+            self.product.a.with_rows(
+                pool,
+                &self.kernel,
+                of_a,
+                depth.clone(),
+                b.damping(),
+                &mut |a| {
                     Block {
                         kernel: self.kernel,
                         a,
@@ -200,7 +204,8 @@ impl Job<'_> {
                         cold_output: m * n > COLD_OUTPUT,
                     }
                     .run(pool, group);
-                });
+                },
+            );
         };
         let task_rows = TILES_PER_TASK * ROWS;
         if n <= 2 * group && m >= task_rows * 2 * self.pool.threads() {
@@ -280,7 +285,9 @@ impl Block<'_> {
         let ahead_step = if is_last_group {
             0
         } else {
-            full_step.div_ceil(m.div_ceil(ROWS)).min(64)
+            full_step
+                .div_ceil(m.div_ceil(ROWS))
+                .min(16 * self.kernel.format.step_bytes())
         };
         let ahead_group = if is_last_group {
             0

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::{
+    integer,
     panels::PARALLEL_VALUES,
     tile::{Kernel, RowType},
     words::{self, Word},
@@ -149,6 +150,7 @@ impl Lhs<'_> {
         kernel: &Kernel,
         rows: Range<usize>,
         depth: Range<usize>,
+        damping: &[f32],
         work: &mut dyn FnMut(Rows),
     ) {
         let steps = depth.len().div_ceil(kernel.format.step());
@@ -169,6 +171,7 @@ impl Lhs<'_> {
                     kernel,
                     rows.start + part.start..rows.start + part.end,
                     depth.clone(),
+                    damping,
                     out,
                     stride,
                 );
@@ -208,6 +211,7 @@ impl Lhs<'_> {
         kernel: &Kernel,
         rows: Range<usize>,
         depth: Range<usize>,
+        damping: &[f32],
         out: &mut [f32],
         stride: usize,
     ) {
@@ -216,6 +220,7 @@ impl Lhs<'_> {
                 RowType::F32 => Word::F32,
                 RowType::RoundedF32 => Word::RoundedF32,
                 RowType::Bf16 => Word::PairInRow,
+                RowType::Int8 => return integer::write_rows(block, damping, out, stride),
             };
             // An odd depth is padded with a zero by the vector that holds its last value.
             // SAFETY: `out` has the block's rows.

@@ -9,6 +9,7 @@ mod accelerate;
 mod blocking;
 pub(crate) mod direct;
 mod epilogue;
+mod integer;
 mod lhs;
 mod panels;
 mod tile;
@@ -30,7 +31,7 @@ pub enum Precision {
     /// No rounding.
     #[default]
     F32,
-    /// Both factors are rounded to bf16, unless `b` is already packed as f32.
+    /// Both factors are rounded to bf16, unless `b` is already packed in another format.
     Bf16,
 }
 

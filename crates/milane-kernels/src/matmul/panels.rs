@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use super::{
-    tile,
+    integer, tile,
     words::{self, Word},
 };
 use crate::{Disjoint, FloatsMut, Isa, Matrix, Pool};
@@ -21,6 +21,10 @@ pub enum Format {
     F32,
     /// Rounded to bf16.
     Bf16,
+    /// In 8 bits, with a scale for each 64 along the depth. Products round `a` in the same way.
+    Int8,
+    /// In 4 bits, with a scale for each 64 along the depth. Products round `a` to 8 bits.
+    Int4,
 }
 
 impl Format {
@@ -29,12 +33,17 @@ impl Format {
         match self {
             Self::F32 => 1,
             Self::Bf16 => 2,
+            Self::Int8 | Self::Int4 => integer::BLOCK,
         }
     }
 
     /// The bytes of one column in one step.
     pub(super) fn step_bytes(self) -> usize {
-        4
+        match self {
+            Self::F32 | Self::Bf16 => 4,
+            Self::Int8 => integer::BLOCK + 2,
+            Self::Int4 => integer::BLOCK / 2 + 2,
+        }
     }
 }
 
@@ -84,13 +93,32 @@ impl Panels {
 
     /// The size of the packed data: a multiple of 64.
     pub fn bytes(&self) -> usize {
+        self.damping_bytes().end
+    }
+
+    /// After the panels, 4-bit ones have an f32 for each row: see [`integer::choose_damping`].
+    fn damping_bytes(&self) -> Range<usize> {
         let columns = self.columns.next_multiple_of(self.lanes);
-        (columns * self.steps() * self.format.step_bytes()).next_multiple_of(64)
+        let start = (columns * self.steps() * self.format.step_bytes()).next_multiple_of(64);
+        let rows = if self.format == Format::Int4 {
+            self.steps() * integer::BLOCK
+        } else {
+            0
+        };
+        start..start + 4 * rows
+    }
+
+    /// Writes the part of `out` that depends on the whole of `source`, before any block is packed.
+    pub(super) fn prepare(&self, source: Matrix, out: &mut [u8]) {
+        if let damping @ [_, ..] = &mut out[self.damping_bytes()] {
+            integer::choose_damping(source, bytemuck::cast_slice_mut(damping));
+        }
     }
 
     /// Packs `source[k, n]` into `out`, which is best aligned to 64 bytes.
     pub fn pack(&self, pool: &Pool, source: Matrix, out: &mut [u8]) {
         assert_eq!((source.rows, source.columns), (self.depth, self.columns));
+        self.prepare(source, out);
         let out = Disjoint::new(&mut out[..self.bytes()]);
         // Each task reads whole stored lines.
         if source.transposed {
@@ -111,11 +139,11 @@ impl Panels {
                 },
             );
         } else {
-            const STRIP: usize = 32;
+            let height = self.format.step().max(32);
             let grain = (PARALLEL_VALUES / self.columns.max(1)).max(1);
-            pool.for_ranges(self.depth, grain.next_multiple_of(STRIP), |rows| {
-                for row in rows.clone().step_by(STRIP) {
-                    let strip = source.block(row..rows.end.min(row + STRIP), 0..self.columns);
+            pool.for_ranges(self.depth, grain.next_multiple_of(height), |rows| {
+                for row in rows.clone().step_by(height) {
+                    let strip = source.block(row..rows.end.min(row + height), 0..self.columns);
                     // SAFETY: the tasks' rows do not overlap.
                     unsafe { self.pack_block(strip, row, 0, &out) };
                 }
@@ -151,24 +179,33 @@ impl Panels {
         self.check_isa();
         assert!(row + block.rows <= self.depth && column + block.columns <= self.columns);
         assert!(row.is_multiple_of(self.format.step()) && column.is_multiple_of(self.lanes));
-        let word = match self.format {
-            Format::F32 => Word::F32,
-            Format::Bf16 => Word::PairInColumn,
-        };
+        // SAFETY: it is written only before the blocks are.
+        let damping = damping_from(unsafe { out.view(self.damping_bytes()) }, row);
         let mut done = 0;
         while done < block.columns {
             let end = block
                 .columns
                 .min(done + self.width - (column + done) % self.width);
             let (offset, width) = self.locate(row, column + done);
-            // SAFETY: these columns lie in one panel, whose steps are `width` words apart.
+            let (part, first) = (
+                block.block(0..block.rows, done..end),
+                (column + done) % self.width,
+            );
+            // SAFETY: these columns lie in one panel, which is `width` wide.
             unsafe {
-                words::write(
-                    block.block(0..block.rows, done..end),
-                    word,
-                    out.as_ptr().add(offset).cast(),
-                    width,
-                )
+                let start = out.as_ptr().add(offset);
+                match self.format {
+                    Format::F32 => words::write(part, Word::F32, start.cast(), width),
+                    Format::Bf16 => words::write(part, Word::PairInColumn, start.cast(), width),
+                    format => integer::write_columns(
+                        part,
+                        format,
+                        damping,
+                        start.sub(4 * first),
+                        first,
+                        width,
+                    ),
+                }
             };
             done = end;
         }
@@ -199,6 +236,14 @@ impl Panels {
             "packed for another instruction set"
         );
     }
+}
+
+/// The damping of the rows from `row` on, in a format that has any.
+fn damping_from(bytes: &[u8], row: usize) -> &[f32] {
+    bytes
+        .get(4 * row..)
+        .filter(|rest| !rest.is_empty())
+        .map_or(&[], bytemuck::cast_slice)
 }
 
 /// A packed right factor, or a rectangle of one.
@@ -243,27 +288,38 @@ impl Packed<'_> {
         )
     }
 
+    /// The share to take off each column of `a`, in a format that asks for that.
+    pub(super) fn damping(&self) -> &[f32] {
+        damping_from(&self.bytes[self.layout.damping_bytes()], self.first_row)
+    }
+
     /// Reads one column back.
     pub fn read_column(&self, column: usize, mut out: FloatsMut) {
         assert!(column < self.columns && out.as_floats().len() == self.depth);
-        let format = self.layout.format;
+        let (format, column) = (self.layout.format, self.first_column + column);
+        let within = column % self.layout.width;
         let mut values = [0.0; 256];
         for first in (0..self.depth).step_by(values.len()) {
             let count = values.len().min(self.depth - first);
-            let (offset, width) = self
-                .layout
-                .locate(self.first_row + first, self.first_column + column);
+            let (offset, width) = self.layout.locate(self.first_row + first, column - within);
             let steps = self.bytes[offset..].chunks(width * format.step_bytes());
-            for (values, step) in values[..count.next_multiple_of(format.step())]
-                .chunks_mut(format.step())
-                .zip(steps)
-            {
-                let word: u32 = bytemuck::pod_read_unaligned(&step[..4]);
+            let parts = values[..count.next_multiple_of(format.step())].chunks_mut(format.step());
+            for (index, (values, step)) in parts.zip(steps).enumerate() {
+                let word: u32 = bytemuck::pod_read_unaligned(&step[4 * within..][..4]);
                 match format {
                     Format::F32 => values[0] = f32::from_bits(word),
                     Format::Bf16 => {
                         values[0] = f32::from_bits(word << 16);
                         values[1] = f32::from_bits(word & 0xffff_0000);
+                    }
+                    Format::Int8 | Format::Int4 => {
+                        let damping = self.damping().get(first + index * integer::BLOCK..);
+                        values.copy_from_slice(&integer::read_block(
+                            step,
+                            format,
+                            damping.unwrap_or(&[]),
+                            within,
+                        ));
                     }
                 }
             }

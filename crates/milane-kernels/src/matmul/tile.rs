@@ -3,7 +3,7 @@
 //! A *step* is the depth that one 32-bit word of `b` holds: one f32, or two bf16. Each step loads
 //! the panel's words, broadcasts a word from each row of `a`, and multiplies all pairs.
 
-use super::{Format, Precision};
+use super::{Format, Precision, integer};
 use crate::{
     Isa,
     simd::{self, Vector, dispatch},
@@ -54,6 +54,8 @@ pub(super) enum RowType {
     /// f32 values that bf16 can hold.
     RoundedF32,
     Bf16,
+    /// Blocks of bytes, each with its scale.
+    Int8,
 }
 
 /// A micro-kernel and the operands that it takes.
@@ -70,6 +72,8 @@ impl Kernel {
     pub fn new(format: Format, precision: Precision) -> Self {
         let (row_type, run): (_, unsafe fn(&Tile)) = match (format, precision, Isa::current()) {
             (Format::F32, ..) => (RowType::F32, plain),
+            (Format::Int8, ..) => (RowType::Int8, integer::kernel::<1>()),
+            (Format::Int4, ..) => (RowType::Int8, integer::kernel::<2>()),
             (Format::Bf16, Precision::F32, _) => (RowType::F32, widening),
             #[cfg(target_arch = "x86_64")]
             (Format::Bf16, _, Isa::Avx512Bf16) => (RowType::Bf16, native::run),
@@ -89,6 +93,7 @@ impl Kernel {
         match self.row_type {
             RowType::F32 | RowType::RoundedF32 => 4 * self.format.step(),
             RowType::Bf16 => 4,
+            RowType::Int8 => 4 * integer::ROW_WORDS,
         }
     }
 }
@@ -132,19 +137,19 @@ impl<V: Vector> Dot<V> for Widening {
 
 unsafe fn plain(tile: &Tile) {
     // SAFETY: the caller vouches for the tile.
-    dispatch!(V => unsafe { any_size::<V, Plain>(tile) });
+    dispatch!(V => unsafe { any_size::<V, Words<Plain>>(tile) });
 }
 
 unsafe fn widening(tile: &Tile) {
     // SAFETY: the caller vouches for the tile.
-    dispatch!(V => unsafe { any_size::<V, Widening>(tile) });
+    dispatch!(V => unsafe { any_size::<V, Words<Widening>>(tile) });
 }
 
 #[cfg(target_arch = "x86_64")]
 mod native {
     use std::{arch::x86_64::*, mem::transmute};
 
-    use super::{Dot, Tile, any_size};
+    use super::{Dot, Tile, Words, any_size};
     use crate::simd::{Avx512, Avx512Bf16};
 
     struct Pairs;
@@ -166,7 +171,7 @@ mod native {
     #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512bf16")]
     pub unsafe fn run(tile: &Tile) {
         // SAFETY: the caller vouches for the tile.
-        unsafe { any_size::<Avx512Bf16, Pairs>(tile) }
+        unsafe { any_size::<Avx512Bf16, Words<Pairs>>(tile) }
     }
 }
 
@@ -174,7 +179,7 @@ mod native {
 mod native {
     use std::arch::{aarch64::float32x4_t, asm};
 
-    use super::{Dot, Tile, any_size};
+    use super::{Dot, Tile, Words, any_size};
     use crate::simd::Neon;
 
     #[inline]
@@ -201,41 +206,55 @@ mod native {
     #[target_feature(enable = "bf16")]
     pub unsafe fn run(tile: &Tile) {
         // SAFETY: the caller vouches for the tile.
-        unsafe { any_size::<Neon, Pairs>(tile) }
+        unsafe { any_size::<Neon, Words<Pairs>>(tile) }
     }
 }
 
-/// Calls `$kernel::<.., R, N>(tile)` with the tile's rows and vectors as constants.
-macro_rules! with_size {
-    ($kernel:ident::<$vector:ty, $dot:ty>($tile:ident)) => {
-        match $tile.vectors {
-            1 => with_size!($kernel, $vector, $dot, $tile, 1),
+/// A micro-kernel for each size of tile.
+pub(super) trait Multiply<V: Vector> {
+    /// Computes a tile of `R` rows and `N` vectors, whose pointers must be valid for those sizes.
+    unsafe fn multiply<const R: usize, const N: usize>(tile: &Tile);
+}
+
+/// The kernel for floats.
+struct Words<D>(std::marker::PhantomData<D>);
+
+impl<V: Vector, D: Dot<V>> Multiply<V> for Words<D> {
+    #[inline(always)]
+    unsafe fn multiply<const R: usize, const N: usize>(tile: &Tile) {
+        // SAFETY: the caller vouches for the tile.
+        unsafe { multiply::<V, D, R, N>(tile) }
+    }
+}
+
+/// Runs the kernel that has the tile's rows and vectors as constants.
+#[inline(always)]
+pub(super) unsafe fn any_size<V: Vector, M: Multiply<V>>(tile: &Tile) {
+    // SAFETY: the caller vouches for the tile.
+    unsafe {
+        match tile.vectors {
+            1 => any_rows::<V, M, 1>(tile),
             // Only sets with 32 registers have wider tiles.
-            3 if const { <$vector>::REGISTERS == 32 } => {
-                with_size!($kernel, $vector, $dot, $tile, 3)
-            }
-            4 if const { <$vector>::REGISTERS == 32 } => {
-                with_size!($kernel, $vector, $dot, $tile, 4)
-            }
-            _ => with_size!($kernel, $vector, $dot, $tile, 2),
+            3 if const { V::REGISTERS == 32 } => any_rows::<V, M, 3>(tile),
+            4 if const { V::REGISTERS == 32 } => any_rows::<V, M, 4>(tile),
+            _ => any_rows::<V, M, 2>(tile),
         }
-    };
-    ($kernel:ident, $vector:ty, $dot:ty, $tile:ident, $vectors:literal) => {
-        match $tile.rows {
-            1 => $kernel::<$vector, $dot, 1, $vectors>($tile),
-            2 => $kernel::<$vector, $dot, 2, $vectors>($tile),
-            3 => $kernel::<$vector, $dot, 3, $vectors>($tile),
-            4 => $kernel::<$vector, $dot, 4, $vectors>($tile),
-            5 => $kernel::<$vector, $dot, 5, $vectors>($tile),
-            _ => $kernel::<$vector, $dot, 6, $vectors>($tile),
-        }
-    };
+    }
 }
 
 #[inline(always)]
-unsafe fn any_size<V: Vector, D: Dot<V>>(tile: &Tile) {
+unsafe fn any_rows<V: Vector, M: Multiply<V>, const N: usize>(tile: &Tile) {
     // SAFETY: the caller vouches for the tile.
-    unsafe { with_size!(multiply::<V, D>(tile)) }
+    unsafe {
+        match tile.rows {
+            1 => M::multiply::<1, N>(tile),
+            2 => M::multiply::<2, N>(tile),
+            3 => M::multiply::<3, N>(tile),
+            4 => M::multiply::<4, N>(tile),
+            5 => M::multiply::<5, N>(tile),
+            _ => M::multiply::<6, N>(tile),
+        }
+    }
 }
 
 // Plain counted loops are what the optimizer unrolls into registers most reliably, and fastest.
@@ -280,7 +299,10 @@ unsafe fn multiply<V: Vector, D: Dot<V>, const R: usize, const N: usize>(tile: &
 
 #[allow(clippy::needless_range_loop)]
 #[inline(always)]
-unsafe fn store<V: Vector, const R: usize, const N: usize>(tile: &Tile, sums: &[[V; N]; R]) {
+pub(super) unsafe fn store<V: Vector, const R: usize, const N: usize>(
+    tile: &Tile,
+    sums: &[[V; N]; R],
+) {
     let Tile {
         addend,
         addend_stride,

@@ -49,6 +49,10 @@ impl WeightLayout {
     /// Writes `weight` to `out`, which is best aligned to 64 bytes.
     pub fn stage(&self, pool: &Pool, weight: Matrix, out: &mut [u8]) {
         assert_eq!((weight.rows, weight.columns), self.shape());
+        self.forward.prepare(weight.transposed(), out);
+        if let Some(panels) = &self.backward {
+            panels.prepare(weight, &mut out[self.forward.bytes()..]);
+        }
         let staging = self.staging(out);
         self.for_strips(pool, |rows| {
             // SAFETY: the strips do not overlap.

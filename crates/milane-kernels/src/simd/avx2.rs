@@ -22,8 +22,8 @@ impl Avx2 {
     }
 
     methods! {
-        fn bits(self) -> __m256i { _mm256_castps_si256(self.0) }
-        fn from_bits(bits: __m256i) -> Self { Self(_mm256_castsi256_ps(bits)) }
+        pub(crate) fn bits(self) -> __m256i { _mm256_castps_si256(self.0) }
+        pub(crate) fn from_bits(bits: __m256i) -> Self { Self(_mm256_castsi256_ps(bits)) }
         fn halves(self) -> [__m128; 2] { [_mm256_castps256_ps128(self.0), _mm256_extractf128_ps::<1>(self.0)] }
         fn first_lanes(count: usize) -> __m256i {
             _mm256_cmpgt_epi32(_mm256_set1_epi32(count as i32), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7))

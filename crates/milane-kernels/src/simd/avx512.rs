@@ -35,8 +35,8 @@ impl<const BF16: bool> Avx512<BF16> {
     }
 
     methods! {
-        fn bits(self) -> __m512i { _mm512_castps_si512(self.0) }
-        fn from_bits(bits: __m512i) -> Self { Self(_mm512_castsi512_ps(bits)) }
+        pub(crate) fn bits(self) -> __m512i { _mm512_castps_si512(self.0) }
+        pub(crate) fn from_bits(bits: __m512i) -> Self { Self(_mm512_castsi512_ps(bits)) }
     }
 }
 

@@ -348,13 +348,13 @@ use operators;
 /// Defines inlined methods whose bodies are intrinsics that touch only registers, or memory
 /// through a slice whose length they check.
 macro_rules! methods {
-    ($(fn $name:ident($($arguments:tt)*) $(-> $result:ty)? $body:block)*) => {
+    ($($visibility:vis fn $name:ident($($arguments:tt)*) $(-> $result:ty)? $body:block)*) => {
         $(#[inline(always)]
-        fn $name($($arguments)*) $(-> $result)? {
+        $visibility fn $name($($arguments)*) $(-> $result)? {
             // SAFETY: the type is only used on a CPU that has its instructions.
             #[allow(unused_unsafe)]
             unsafe { $body }
         })*
     };
 }
-use methods;
+pub(crate) use methods;
