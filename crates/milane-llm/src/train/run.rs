@@ -52,6 +52,11 @@ impl Run {
         &self.start
     }
 
+    /// The device that it trains on, to profile it.
+    pub fn context(&self) -> &milane::Context {
+        self.trainer.network.tensors.context()
+    }
+
     /// Trains to the last step, and tells `listener` of each event. Once `stop` is set, it drops
     /// the step under way, saves and returns.
     pub fn train(mut self, stop: &AtomicBool, mut listener: impl FnMut(&Event)) -> Result<Summary> {
