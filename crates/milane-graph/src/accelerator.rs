@@ -1,6 +1,7 @@
 //! What a device beside the CPU tells the partitioner.
 
 use std::ops::{Add, Sub};
+use std::path::Path;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -12,10 +13,17 @@ use crate::{Backend, Graph, Result, Role, Type};
 /// It is only given pieces that it [takes](Backend::takes), with no state port: updates run on the
 /// host. A piece's port has the role of the user's tensor if the device [holds](Self::holds) that,
 /// and [`Role::Plain`] otherwise. A piece is a pure function, so after any error it may be run
-/// again, here or on the CPU.
+/// again, here or on the CPU. A run that fails with [`Error::NotSupported`](crate::Error) declines
+/// only those values, and one that fails with [`Error::Range`](crate::Error) asks the user for a
+/// smaller scale on the loss.
 pub trait Accelerator: Backend {
     /// Whether a user's tensor lives on this device, and not on the host.
     fn holds(&self, ty: &Type, role: Role) -> bool;
+
+    /// The memory that the elements of a tensor take on this device.
+    fn bytes(&self, ty: &Type) -> usize {
+        ty.bytes()
+    }
 
     /// Rewrites a static graph, keeping its ports, so that the device takes more of it.
     fn prepare(&self, graph: &Graph) -> Result<Graph> {
@@ -41,6 +49,9 @@ pub trait Accelerator: Backend {
     fn needs_checking(&self) -> bool {
         false
     }
+
+    /// From now on, keeps a readable copy of each new program under `directory`.
+    fn write_programs_to(&self, _directory: &Path) {}
 
     /// What it has done since it was opened.
     fn counters(&self) -> Counters {
@@ -109,6 +120,10 @@ pub struct Counters {
     pub device_flops: u64,
     /// The same for the products that the CPU computes.
     pub host_flops: u64,
+    /// Nanoseconds spent waiting for the device.
+    pub device_nanos: u64,
+    /// Nanoseconds that the host spent copying to and from it.
+    pub transfer_nanos: u64,
 }
 
 impl Counters {
@@ -120,6 +135,8 @@ impl Counters {
             device_bytes: op(self.device_bytes, other.device_bytes),
             device_flops: op(self.device_flops, other.device_flops),
             host_flops: op(self.host_flops, other.host_flops),
+            device_nanos: op(self.device_nanos, other.device_nanos),
+            transfer_nanos: op(self.transfer_nanos, other.transfer_nanos),
         }
     }
 }

@@ -4,7 +4,7 @@ use std::any::Any;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Array, DataType, Graph, NodeId, Result, Type};
+use crate::{Array, Counters, DataType, Graph, NodeId, Result, Type};
 
 /// What a tensor is for. With the backend and the type it decides the layout, so that programs
 /// compiled apart agree, and one's output is the next one's input with no copy.
@@ -103,6 +103,11 @@ pub trait Program: Send + Sync {
         outputs: &mut [&mut Buffer],
         state: &mut [&mut Buffer],
     ) -> Result<()>;
+
+    /// What one run adds to an [`Accelerator`](crate::Accelerator)'s counters, if that is known.
+    fn counts(&self) -> Option<Counters> {
+        None
+    }
 }
 
 /// A tensor's memory on some backend, which downcasts it through [`Any`].

@@ -1,39 +1,49 @@
 //! A device, and the tensors and executables made on it.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use milane_cpu::{Cpu, StepTime};
-use milane_graph::Backend;
 
+use crate::devices::Devices;
+use crate::partition::Arithmetic;
 use crate::{
-    Array, DataType, Device, Error, Executable, Graph, Options, Result, Role, Tensor, Type,
+    Array, Costs, Counters, DataType, Executable, Graph, Options, Result, Role, Tensor, Type,
 };
 
 /// WebNN's `MLContext`. Clones share the device.
 #[derive(Clone)]
-pub struct Context(Arc<Devices>);
-
-struct Devices {
-    options: Options,
-    cpu: Cpu,
-}
+pub struct Context(pub(crate) Arc<Devices>);
 
 impl Context {
     /// Opens a device, or says why it cannot.
     pub fn new(options: impl Into<Options>) -> Result<Self> {
-        let mut options = options.into();
-        if !matches!(options.device, Device::Auto | Device::Cpu) {
-            return Err(Error::NotSupported(format!(
-                "this build has no {} device",
-                options.device
-            )));
+        Devices::open(options.into()).map(|devices| Self(Arc::new(devices)))
+    }
+
+    /// The device in words, such as `simulated M4 Neural Engine, fast plan`.
+    pub fn description(&self) -> &str {
+        &self.0.description
+    }
+
+    /// What the device beside the CPU, and the CPU for it, have done since the context was opened.
+    /// `None` where there is only the CPU.
+    pub fn counters(&self) -> Option<Counters> {
+        let device = self.0.accelerator.as_ref()?;
+        Some(device.counters() + *self.0.tally.lock())
+    }
+
+    /// From now on, writes each new Neural Engine program into a folder under `directory`, as the
+    /// MIL text and blobs that the engine gets and as a Core ML package.
+    pub fn write_programs_to(&self, directory: &Path) {
+        if let Some(device) = &self.0.accelerator {
+            device.write_programs_to(directory);
         }
-        let cpu = Cpu::new(milane_cpu::Options {
-            threads: options.threads,
-            precision: options.precision,
-        })?;
-        (options.device, options.threads) = (Device::Cpu, cpu.threads());
-        Ok(Self(Arc::new(Devices { options, cpu })))
+    }
+
+    /// What the partitioner takes work on the device to cost.
+    pub fn costs(&self) -> Option<Costs> {
+        self.0.accelerator.as_ref()?.costs()
     }
 
     /// The settings in force, with the device and the thread count resolved.
@@ -48,7 +58,13 @@ impl Context {
 
     /// Compiles a graph. One with named dimensions is compiled for each shape on first use.
     pub fn build(&self, graph: &Graph) -> Result<Executable> {
-        Executable::new(self.clone(), graph)
+        Executable::new(self.clone(), graph, Arithmetic::Narrowed)
+    }
+
+    /// [`Self::build`] for a graph that needs the range and precision that it declares, such as an
+    /// optimizer's. A device that would narrow it leaves it to the CPU.
+    pub fn build_exact(&self, graph: &Graph) -> Result<Executable> {
+        Executable::new(self.clone(), graph, Arithmetic::Declared)
     }
 
     /// A zeroed tensor. A named dimension starts at its bound, which is the capacity.
@@ -63,7 +79,7 @@ impl Context {
         ty.validate()?;
         Ok(Tensor::new(
             self.clone(),
-            self.backend().alloc(&ty, role)?,
+            self.0.home(&ty, role).alloc(&ty, role)?,
             &ty,
             role,
             true,
@@ -78,7 +94,8 @@ impl Context {
     /// A constant tensor for ports of `dtype` and `role`. Floats are converted.
     pub fn constant_tensor_as(&self, data: &Array, dtype: DataType, role: Role) -> Result<Tensor> {
         crate::tensor::check_conversion(data.dtype(), dtype)?;
-        let buffer = self.backend().constant(data, dtype, role)?;
+        let home = self.0.home(&data.ty().with_dtype(dtype), role);
+        let buffer = home.constant(data, dtype, role)?;
         Ok(Tensor::new(
             self.clone(),
             buffer,
@@ -109,10 +126,6 @@ impl Context {
         } else {
             Ok(graph)
         }
-    }
-
-    pub(crate) fn backend(&self) -> &dyn Backend {
-        &self.0.cpu
     }
 
     pub(crate) fn is(&self, other: &Self) -> bool {

@@ -3,12 +3,13 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use milane_graph::Program;
+use milane_graph::{Backend, Program};
 use parking_lot::Mutex;
 
 use crate::locks::{PerPort, lock};
+use crate::partition::{Arithmetic, Partitioned};
 use crate::tensor::Shape;
-use crate::{Array, Context, Error, Graph, Port, Result, Sizes, Tensor};
+use crate::{Array, Check, Context, Error, Explanation, Graph, Port, Result, Sizes, Tensor};
 
 /// How many shapes of one graph stay compiled; the least recently used is dropped.
 const MAX_PLANS: usize = 32;
@@ -17,6 +18,7 @@ const MAX_PLANS: usize = 32;
 pub struct Executable {
     context: Context,
     graph: Graph,
+    arithmetic: Arithmetic,
     /// The most recently used first.
     plans: Mutex<VecDeque<Arc<Plan>>>,
 }
@@ -26,14 +28,20 @@ struct Plan {
     /// Of the inputs, then the states.
     given_shapes: Vec<Shape>,
     output_shapes: Vec<Shape>,
-    program: Box<dyn Program>,
+    compiled: Compiled,
+}
+
+enum Compiled {
+    Cpu(Box<dyn Program>),
+    Partitioned(Box<Partitioned>),
 }
 
 impl Executable {
-    pub(crate) fn new(context: Context, graph: &Graph) -> Result<Self> {
+    pub(crate) fn new(context: Context, graph: &Graph, arithmetic: Arithmetic) -> Result<Self> {
         let executable = Self {
             graph: context.optimize(graph.clone())?,
             context,
+            arithmetic,
             plans: Mutex::default(),
         };
         if executable.graph.is_static() {
@@ -62,7 +70,7 @@ impl Executable {
         states: &[&Tensor],
     ) -> Result<()> {
         let graph = &self.graph;
-        let tensors = self.check(inputs, outputs, states)?;
+        let tensors = self.check_tensors(inputs, outputs, states)?;
         let mut locks = lock(&tensors, inputs.len()).map_err(|pair| {
             let names: Vec<_> = graph
                 .inputs()
@@ -98,23 +106,48 @@ impl Executable {
                     .map_err(|cause| Error::Type(format!("{:?}: {cause}", port.name)))?;
             }
         }
-        plan.program.run(
-            &locks
-                .read
-                .iter()
-                .flatten()
-                .map(|contents| &contents.buffer)
-                .collect::<PerPort<_>>(),
-            &mut output_locks
-                .iter_mut()
-                .flatten()
-                .map(|contents| &mut contents.buffer)
-                .collect::<PerPort<_>>(),
-            &mut state_locks
-                .iter_mut()
-                .flatten()
-                .map(|contents| &mut contents.buffer)
-                .collect::<PerPort<_>>(),
+        let deferred = {
+            let read = locks.read.iter().flatten();
+            let inputs: PerPort<_> = read.map(|contents| &contents.buffer).collect();
+            let written = locks.written.iter_mut().flatten();
+            let mut written: PerPort<_> = written.map(|contents| &mut contents.buffer).collect();
+            let (outputs, states) = written.split_at_mut(outputs.len());
+            match &plan.compiled {
+                Compiled::Cpu(program) => return program.run(&inputs, outputs, states),
+                Compiled::Partitioned(program) => program.run(&inputs, outputs, states)?,
+            }
+        };
+        drop(locks);
+        deferred.map_or(Ok(()), |work| self.context.0.overlap.start(work, states))
+    }
+
+    /// Where each op runs, and why, for inputs and then states of these shapes. A static graph
+    /// needs no shapes.
+    pub fn explain(&self, shapes: &[&[usize]]) -> Result<Explanation> {
+        let newest = self.plans.lock().front().cloned();
+        let plan = match newest {
+            Some(plan) if self.graph.is_static() => plan,
+            _ => self.plan(shapes)?,
+        };
+        match &plan.compiled {
+            Compiled::Cpu(_) => Ok(Explanation::on_cpu(&self.context, &self.bound(shapes)?)),
+            Compiled::Partitioned(program) => Ok(program.explain()),
+        }
+    }
+
+    /// Runs a graph with no state on the device and on the CPU in its declared precision, and
+    /// compares the outputs. Where they differ, it finds the first op that does.
+    pub fn check(&self, inputs: &[(&str, &Array)]) -> Result<Check> {
+        self.check_ports("state", self.graph.states(), &[])?;
+        let arrays = in_port_order("input", self.graph.inputs(), inputs)?;
+        let shapes: Vec<_> = arrays.iter().map(|array| array.ty().sizes()).collect();
+        let shapes: Vec<_> = shapes.iter().map(Vec::as_slice).collect();
+        Check::run(
+            &self.context,
+            &self.bound(&shapes)?,
+            inputs,
+            self.compute(inputs)?,
+            self.explain(&shapes)?,
         )
     }
 
@@ -176,7 +209,7 @@ impl Executable {
     }
 
     /// All the tensors in one list, once each is known to suit its port.
-    fn check<'a>(
+    fn check_tensors<'a>(
         &self,
         inputs: &[&'a Tensor],
         outputs: &[&'a Tensor],
@@ -240,6 +273,11 @@ impl Executable {
                 return Ok(plan);
             }
         }
+        self.compile(&self.bound(shapes)?)
+    }
+
+    /// The graph for the shapes of the inputs and states.
+    fn bound(&self, shapes: &[&[usize]]) -> Result<Graph> {
         let mut sizes = Sizes::new();
         // Twice, since a size such as `past + new` can be checked only once its names are known.
         for _ in 0..2 {
@@ -253,7 +291,7 @@ impl Executable {
                 self.graph.match_shape(port, shape, &mut sizes)?;
             }
         }
-        self.compile(&self.context.optimize(self.graph.bind(&sizes)?)?)
+        self.context.optimize(self.graph.bind(&sizes)?)
     }
 
     fn compile(&self, graph: &Graph) -> Result<Arc<Plan>> {
@@ -271,7 +309,15 @@ impl Executable {
                 .map(shape)
                 .collect(),
             output_shapes: graph.outputs().iter().map(shape).collect(),
-            program: self.context.backend().compile(graph)?,
+            compiled: match &self.context.0.accelerator {
+                None => Compiled::Cpu(self.context.cpu().compile(graph)?),
+                Some(device) => Compiled::Partitioned(Box::new(Partitioned::new(
+                    &self.context,
+                    device,
+                    graph,
+                    self.arithmetic,
+                )?)),
+            },
         });
         let mut plans = self.plans.lock();
         plans.truncate(MAX_PLANS - 1);

@@ -26,22 +26,34 @@
 //! ```
 #![forbid(unsafe_code)]
 
+mod check;
 mod context;
+mod devices;
+mod difference;
 mod executable;
+mod explain;
 mod locks;
 mod options;
+mod overlap;
+mod partition;
 pub mod raw;
+mod scale;
 mod tensor;
 
+pub use check::{Check, Culprit, OutputCheck};
 pub use context::Context;
+pub use difference::Difference;
 pub use executable::Executable;
+pub use explain::{Estimate, Explanation, Piece, Placed};
 pub use half::{bf16, f16};
+pub use milane_apple::ane::{Capabilities, Feature, Timings};
 pub use milane_apple::{Chip, Surface};
 pub use milane_cpu::{Cpu, StepTime};
 pub use milane_graph::{
-    Array, Builder, DataType, Delivery, Dim, Element, Error, Format, Graph, MAX_ELEMENTS, MAX_RANK,
-    Number, Op, Operand, Passes, Port, Precision, Result, Role, Saving, Sizes, Type, Update, Value,
-    gradient_name, ops,
+    Array, Builder, Costs, Counters, DataType, Delivery, Dim, Element, Error, Format, Graph,
+    MAX_ELEMENTS, MAX_RANK, Number, Op, Operand, Passes, Port, Precision, Result, Role, Saving,
+    Sizes, Type, Update, Value, gradient_name, ops,
 };
-pub use options::{Device, Options, PowerPreference};
+pub use options::{AnePlan, Device, Options, PowerPreference};
+pub use scale::GradientScale;
 pub use tensor::Tensor;

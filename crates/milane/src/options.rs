@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Chip, Precision};
+use crate::{Capabilities, Chip, Precision};
 
 /// Where graphs run.
 #[derive(
@@ -62,13 +62,32 @@ pub enum PowerPreference {
     LowPower,
 }
 
+/// Which forms a Neural Engine's programs may use.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum AnePlan {
+    /// All that this engine's probes have passed.
+    #[default]
+    Fast,
+    /// Only those that every engine is reported to get right.
+    Safe,
+    /// Those of an earlier context, so that the results are the same. The options of a context on
+    /// a Neural Engine always hold this.
+    Stored(Capabilities),
+}
+
 /// The settings of a [`Context`](crate::Context).
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Options {
     /// The device. One that is named and unavailable is an error.
     pub device: Device,
     /// The chip that a simulator plays.
     pub chip: Chip,
+    /// The disputed rules and the faults that a simulator plays; by default, those in `MILANE_SIM`.
+    pub simulate: Option<String>,
+    /// Which forms a Neural Engine's programs may use.
+    pub plan: AnePlan,
+
     /// How many CPU threads work on a dispatch; 0 means every fast core.
     pub threads: usize,
     /// How far the declared arithmetic may be narrowed.
@@ -86,6 +105,9 @@ impl Default for Options {
         Self {
             device: Device::Auto,
             chip: Chip::default(),
+            simulate: None,
+            plan: AnePlan::Fast,
+
             threads: 0,
             precision: Precision::F32,
             rewrites: true,

@@ -1,5 +1,6 @@
 //! The Neural Engine as a backend.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use milane_graph::{
@@ -104,6 +105,10 @@ impl Accelerator for Ane {
         role != Role::Plain && self.check_dtype(ty.dtype).is_ok()
     }
 
+    fn bytes(&self, ty: &Type) -> usize {
+        DataType::F16.bytes(ty.count())
+    }
+
     fn prepare(&self, graph: &Graph) -> Result<Graph> {
         prepare::prepare(graph, |node| self.is_eligible(graph, node))
     }
@@ -155,6 +160,10 @@ impl Accelerator for Ane {
 
     fn needs_checking(&self) -> bool {
         true
+    }
+
+    fn write_programs_to(&self, directory: &Path) {
+        self.engine.write_programs_to(directory);
     }
 
     fn counters(&self) -> Counters {

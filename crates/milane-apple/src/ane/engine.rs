@@ -1,6 +1,6 @@
 //! One Neural Engine: its loaded programs, its budget and its counts.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -15,6 +15,7 @@ use super::driver::{self, Blob, DeviceInfo, Driver};
 /// Processes are reported to fail near 119 compiles, or near 128 loaded programs.
 const MAX_COMPILES: usize = 100;
 const MAX_LOADED: usize = 64;
+const HEAVY_BYTES: usize = 32 << 20;
 /// A failed compile restarts the system's compiler service, and a burst of them stalls it.
 const REST_AFTER_FAILURE: Duration = Duration::from_secs(15);
 
@@ -38,8 +39,19 @@ pub struct Engine {
 struct Library {
     /// By content. A failure is kept too, so that it is not provoked twice.
     programs: HashMap<String, Result<Loaded, driver::Error>>,
+    /// Those with large constants, which are not worth keeping idle.
+    heavy: HashSet<String>,
     failed_at: Option<Instant>,
     copies: Option<PathBuf>,
+}
+
+impl Library {
+    fn unload_idle(&mut self, is_chosen: impl Fn(&String, &HashSet<String>) -> bool) {
+        let is_idle = |program: &Loaded| Arc::strong_count(program) == 1;
+        self.programs.retain(|name, program| {
+            !(is_chosen(name, &self.heavy) && program.as_ref().is_ok_and(is_idle))
+        });
+    }
 }
 
 impl Engine {
@@ -64,7 +76,7 @@ impl Engine {
 
     /// From now on, writes each new program into a folder of its own under `directory`: as the
     /// MIL text and blobs that the engine gets, and as `model.mlpackage`.
-    pub fn write_programs_to(&self, directory: &Path) {
+    pub(super) fn write_programs_to(&self, directory: &Path) {
         lock(&self.library).copies = Some(directory.to_owned());
     }
 
@@ -79,6 +91,7 @@ impl Engine {
         if let Some(known) = library.programs.get(&name) {
             return Ok(known.clone()?);
         }
+        library.unload_idle(|name, heavy| heavy.contains(name));
         self.make_room(&mut library)?;
         if let Some(failed_at) = library
             .failed_at
@@ -96,6 +109,9 @@ impl Engine {
         if let Err(driver::Error::Compile(_) | driver::Error::InvalidProgram(_)) = loaded {
             library.failed_at = Some(Instant::now());
         }
+        if blobs.iter().map(|blob| blob.bytes.len()).sum::<usize>() > HEAVY_BYTES {
+            library.heavy.insert(name.clone());
+        }
         library.programs.insert(name, loaded.clone());
         Ok(loaded?)
     }
@@ -107,10 +123,7 @@ impl Engine {
         }
         let is_full = |library: &Library| library.programs.values().flatten().count() >= MAX_LOADED;
         if is_full(library) {
-            let is_idle = |program: &Loaded| Arc::strong_count(program) == 1;
-            library
-                .programs
-                .retain(|_, program| !program.as_ref().is_ok_and(is_idle));
+            library.unload_idle(|_, _| true);
         }
         if is_full(library) {
             return exhausted(format!("a process may hold {MAX_LOADED} programs"));
@@ -139,7 +152,7 @@ impl Engine {
             host_bytes: self.host_bytes.load(Relaxed),
             device_bytes: self.device_bytes.load(Relaxed),
             device_flops: self.device_flops.load(Relaxed),
-            host_flops: 0,
+            ..Counters::default()
         }
     }
 

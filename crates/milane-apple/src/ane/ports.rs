@@ -260,6 +260,11 @@ impl Side {
         })
     }
 
+    /// The size of the staged tensors, given that of each tensor.
+    pub fn staged_bytes(&self, sizes: Vec<usize>) -> usize {
+        self.staged().map(|(index, ..)| sizes[index]).sum()
+    }
+
     /// Copies inputs into their staging surface.
     pub fn pack(&self, engine: &Engine, tensors: &[&Tensor]) {
         for (index, staging, offset) in self.staged() {

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Weak};
 
-use milane_graph::{Buffer, DataType, Error, Graph, Result, Role, Storage};
+use milane_graph::{Buffer, Counters, DataType, Error, Graph, Result, Role, Storage};
 use milane_mil::{Function, Op};
 
 use super::Capabilities;
@@ -24,8 +24,7 @@ pub(super) struct Program {
     outputs: Side,
     /// For each input, its name and the largest magnitude that it may hold.
     bounds: Vec<(String, f32)>,
-    flops: u64,
-    bytes: u64,
+    counts: Counters,
     /// Held for a whole dispatch, which also guards the staging surfaces.
     session: Mutex<Session>,
     loaded: Arc<dyn driver::Program>,
@@ -50,7 +49,7 @@ impl Program {
         graph: &Graph,
     ) -> Result<Self> {
         let lowered = lower(graph, capabilities, engine.pool()).map_err(Error::NotSupported)?;
-        let (flops, bytes) = work(&lowered.function);
+        let (device_flops, device_bytes) = work(&lowered.function);
         let loaded = engine.load(&lowered.function.into())?;
         let (inputs, outputs) = (Side::new(lowered.inputs)?, Side::new(lowered.outputs)?);
         check_strides(&inputs, &loaded.interface().inputs)?;
@@ -67,6 +66,24 @@ impl Program {
                 },
             )
         };
+        let bytes = |port: &milane_graph::Port| 2 * graph.ty(port.value).count();
+        let staged = inputs.staged_bytes(graph.inputs().iter().map(bytes).collect())
+            + outputs.staged_bytes(
+                graph
+                    .outputs()
+                    .iter()
+                    .map(bytes)
+                    .chain([2 * STATUS])
+                    .collect(),
+            );
+        let host_bytes = (2 * staged + 2 * STATUS) as u64;
+        let counts = Counters {
+            dispatches: 1,
+            host_bytes,
+            device_bytes,
+            device_flops,
+            ..Counters::default()
+        };
         let bounds = graph.inputs().iter().map(bound).collect();
         let session = Mutex::new(Session {
             status: Tensor::zeroed(engine, &[STATUS])?,
@@ -77,8 +94,7 @@ impl Program {
             inputs,
             outputs,
             bounds,
-            flops,
-            bytes,
+            counts,
             session,
             loaded,
         })
@@ -88,9 +104,13 @@ impl Program {
     fn check_inputs(&self, inputs: &[&Tensor]) -> Result<()> {
         for (tensor, (name, bound)) in inputs.iter().zip(&self.bounds) {
             match tensor.written_peak() {
-                peak if peak.is_nan() => return Err(Error::Range(format!("{name:?} holds NaN"))),
+                peak if peak.is_nan() => {
+                    return Err(Error::NotSupported(format!("{name:?} holds NaN")));
+                }
                 peak if peak > *bound => {
-                    return Err(Error::Range(format!("{name:?} holds a weight of {peak}")));
+                    return Err(Error::NotSupported(format!(
+                        "{name:?} holds a weight of {peak}, which could overflow a sum"
+                    )));
                 }
                 _ => {}
             }
@@ -120,7 +140,8 @@ impl Program {
             };
             requests.insert(key.clone(), binding);
         }
-        self.engine.count_dispatch(self.flops, self.bytes);
+        self.engine
+            .count_dispatch(self.counts.device_flops, self.counts.device_bytes);
         Ok(requests[&key].request.evaluate()?)
     }
 
@@ -133,9 +154,16 @@ impl Program {
                 "the Neural Engine reported success, but did not compute the outputs".into(),
             ));
         }
-        self.engine.note_gradient_peak(status.gradient_peak);
         if f64::from(status.peak) >= LARGEST {
-            return Err(Error::Range("a value overflows float16".into()));
+            return Err(Error::NotSupported(
+                "a value overflows float16 on the Neural Engine".into(),
+            ));
+        }
+        self.engine.note_gradient_peak(status.gradient_peak);
+        if f64::from(status.gradient_peak) >= LARGEST {
+            return Err(Error::Range(
+                "a gradient overflows float16 on the Neural Engine; scale the loss down".into(),
+            ));
         }
         Ok(())
     }
@@ -164,6 +192,10 @@ impl milane_graph::Program for Program {
         self.evaluate(requests, &inputs, &outputs)?;
         self.outputs.unpack(&self.engine, &outputs);
         self.check_status(status)
+    }
+
+    fn counts(&self) -> Option<Counters> {
+        Some(self.counts)
     }
 }
 

@@ -151,7 +151,7 @@ impl<'c> Emitter<'c> {
         self.wrap(var, shape)
     }
 
-    /// The largest of the watched magnitudes: of all, and of gradients.
+    /// The largest of the watched magnitudes: of all but gradients, and of gradients.
     pub fn peaks(&self) -> [Half<'_>; 2] {
         let watched = self.watched.borrow().clone();
         let largest = |gradients: bool| {
@@ -161,7 +161,7 @@ impl<'c> Emitter<'c> {
                 .reduce(Half::max)
                 .unwrap_or(self.scalar(0.0))
         };
-        [largest(false).max(largest(true)), largest(true)]
+        [false, true].map(largest)
     }
 
     /// The first failure so far.

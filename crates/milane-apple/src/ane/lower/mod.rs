@@ -5,7 +5,7 @@ mod layers;
 mod node;
 mod primitive;
 
-use milane_graph::{Array, DataType, Graph, NodeId, Reason, Role};
+use milane_graph::{Array, DataType, Graph, NodeId, Reason, Role, gradient_name};
 use milane_kernels::{Element, Pool, Rows, convert_rows_measured};
 use milane_mil::{Function, Reduce};
 
@@ -74,10 +74,10 @@ pub(super) fn lower(
     let mut values = vec![None; graph.value_count()];
     for (port, value) in graph.inputs().iter().zip(given) {
         let is_weight = matches!(port.role, Role::Weight { .. }) && value.rank() > 1;
-        values[port.value.index()] = Some(if is_weight {
-            value.sized(Size::Weight)
-        } else {
-            value
+        values[port.value.index()] = Some(match () {
+            () if is_weight => value.sized(Size::Weight),
+            () if port.name.ends_with(&gradient_name("")) => value.gradient(),
+            () => value,
         });
     }
     let mut is_read = vec![false; graph.value_count()];

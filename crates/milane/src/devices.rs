@@ -1,0 +1,179 @@
+//! Chooses and opens the devices of a context.
+
+use std::sync::Arc;
+
+use milane_apple::ane::probe::{self, Report};
+use milane_apple::ane::{Ane, Engine};
+use milane_cpu::Cpu;
+use milane_graph::{Accelerator, Backend};
+use milane_sim::Settings;
+use parking_lot::Mutex;
+
+use crate::overlap::Overlap;
+use crate::{
+    AnePlan, Capabilities, Counters, Device, Error, Options, Precision, Result, Role, Type,
+};
+
+/// The CPU, and perhaps one device beside it.
+pub(crate) struct Devices {
+    pub options: Options,
+    pub description: String,
+    pub cpu: Cpu,
+    pub accelerator: Option<Arc<dyn Accelerator>>,
+    /// What the accelerator cannot count itself.
+    pub tally: Arc<Mutex<Counters>>,
+    pub overlap: Overlap,
+}
+
+/// A device beside the CPU, and its description.
+type Opened = (Arc<dyn Accelerator>, String);
+
+impl Devices {
+    pub fn open(mut options: Options) -> Result<Self> {
+        let cpu = Cpu::new(milane_cpu::Options {
+            threads: options.threads,
+            precision: options.precision,
+        })?;
+        options.threads = cpu.threads();
+        let (accelerator, description) = match options.device {
+            Device::Cpu => None,
+            Device::Auto => best(&mut options),
+            Device::Ane => Some(neural_engine(&mut options, false)?),
+            Device::AneSim => Some(simulated_neural_engine(&mut options)?),
+            Device::Coreml | Device::CoremlSim => {
+                return Err(Error::NotSupported(format!(
+                    "this build has no {} device",
+                    options.device
+                )));
+            }
+        }
+        .unzip();
+        let description = description.unwrap_or_else(|| "CPU".into());
+        Ok(Self {
+            options,
+            description,
+            cpu,
+            accelerator,
+            tally: Arc::default(),
+            overlap: Overlap::default(),
+        })
+    }
+
+    /// Whether a user's tensor lives on the accelerator.
+    pub fn is_held(&self, ty: &Type, role: Role) -> bool {
+        self.accelerator
+            .as_ref()
+            .is_some_and(|device| device.holds(ty, role))
+    }
+
+    /// The backend on which a user's tensor lives.
+    pub fn home(&self, ty: &Type, role: Role) -> &dyn Backend {
+        match &self.accelerator {
+            Some(device) if device.holds(ty, role) => &**device,
+            _ => &self.cpu,
+        }
+    }
+}
+
+/// The Neural Engine computes in fp16, so it is chosen only where that is allowed.
+fn best(options: &mut Options) -> Option<Opened> {
+    if cfg!(target_vendor = "apple") && options.accelerated && options.precision == Precision::F16 {
+        match neural_engine(options, true) {
+            Ok(opened) => return Some(opened),
+            Err(reason) => log::warn!("not using the Neural Engine: {reason}"),
+        }
+    }
+    options.device = Device::Cpu;
+    None
+}
+
+fn neural_engine(options: &mut Options, needs_probes: bool) -> Result<Opened> {
+    /// The budget of programs is the process's, so all its contexts share one engine.
+    static ENGINE: Mutex<Option<(Arc<Engine>, Option<Report>)>> = Mutex::new(None);
+    let mut shared = ENGINE.lock();
+    let (engine, report) = match &mut *shared {
+        Some(known) => known,
+        none => {
+            let (driver, report) = probe::open()?;
+            none.insert((Engine::new(driver, 0), report))
+        }
+    };
+    if report.is_none() {
+        let advice = "it has not been probed on this system; run `milane doctor`";
+        if needs_probes {
+            return Err(Error::NotSupported(advice.into()));
+        }
+        log::warn!("the Neural Engine keeps to its safe plan, since {advice}");
+    }
+    options.device = Device::Ane;
+    let probed = report.as_ref().map(|report| report.capabilities.clone());
+    Ok(with_plan(
+        engine.clone(),
+        probed.unwrap_or_default(),
+        options,
+    ))
+}
+
+fn simulated_neural_engine(options: &mut Options) -> Result<Opened> {
+    /// Probes give the same answers for the same rules.
+    static REPORTS: Mutex<Vec<(Settings, Report)>> = Mutex::new(Vec::new());
+    let settings = simulation(options)?;
+    let (rules, mut reports) = (settings.rules_only(), REPORTS.lock());
+    let known = reports.iter().position(|(known, _)| *known == rules);
+    let at = known.unwrap_or_else(|| {
+        reports.push((rules.clone(), probe::run(&milane_sim::Ane::new(rules))));
+        reports.len() - 1
+    });
+    reports[at].1.usable()?;
+    let engine = Engine::new(Arc::new(milane_sim::Ane::new(settings)), options.threads);
+    Ok(with_plan(
+        engine,
+        reports[at].1.capabilities.clone(),
+        options,
+    ))
+}
+
+/// What a simulator is to play.
+fn simulation(options: &Options) -> Result<Settings> {
+    let settings = match &options.simulate {
+        Some(list) => list.parse(),
+        None => Settings::from_env(options.chip),
+    };
+    let settings = settings.map_err(|cause| Error::Type(cause.to_string()))?;
+    Ok(Settings {
+        chip: options.chip,
+        threads: options.threads,
+        ..settings
+    })
+}
+
+/// The backend for the plan that `options` ask for, which never goes beyond what was probed.
+fn with_plan(engine: Arc<Engine>, probed: Capabilities, options: &mut Options) -> Opened {
+    let capabilities = match &options.plan {
+        AnePlan::Fast => probed,
+        AnePlan::Safe => Capabilities {
+            features: [].into(),
+            ..probed
+        },
+        AnePlan::Stored(stored) => Capabilities {
+            features: &stored.features & &probed.features,
+            ..*stored
+        },
+    };
+    let device = engine.device();
+    let description = format!(
+        "{}{} Neural Engine, {} plan",
+        if device.simulated { "simulated " } else { "" },
+        device
+            .chip
+            .map_or_else(|| device.architecture.clone(), |chip| chip.to_string()),
+        if capabilities.features.is_empty() {
+            "safe"
+        } else {
+            "fast"
+        },
+    );
+    options.plan = AnePlan::Stored(capabilities.clone());
+    let ane = Ane::new(engine, capabilities, options.precision);
+    (Arc::new(ane), description)
+}
