@@ -2,8 +2,11 @@
 
 use std::collections::{HashMap, HashSet};
 
+use crate::error::require;
 use crate::ops::{BatchNorm, Conv2d};
-use crate::{Array, Backend, DataType, Graph, Node, Op, Operand, Port, Result, Role, Site, Value};
+use crate::{
+    Array, Backend, DataType, Error, Graph, Node, Op, Operand, Port, Result, Role, Site, Value,
+};
 
 /// A folded result may be this much larger than its operands (as dequantized 4-bit weights are),
 /// or any size up to [`ALWAYS_FOLDED_BYTES`]. Larger ones are cheaper to compute than to keep.
@@ -80,17 +83,49 @@ impl Graph {
 
     /// The data of distinct values that are computed from constants alone.
     pub fn evaluate(&self, values: &[Value], backend: &dyn Backend) -> Result<Vec<Array>> {
+        self.evaluate_given(values, &[], backend)
+    }
+
+    /// The data of distinct values that are computed from constants and the `given` inputs.
+    pub fn evaluate_given(
+        &self,
+        values: &[Value],
+        given: &[(&str, &Array)],
+        backend: &dyn Backend,
+    ) -> Result<Vec<Array>> {
         let ports = values.iter().map(|&value| Port {
             name: value.index().to_string(),
             value,
             role: Role::Plain,
         });
-        let program = backend.compile(&self.ancestors(ports.collect()))?;
+        let part = self.ancestors(ports.collect());
+        let stage = |port: &Port| match given.iter().find(|(name, _)| *name == port.name) {
+            Some((_, data)) if data.ty() == part.ty(port.value) => {
+                backend.constant(data, data.dtype(), port.role)
+            }
+            _ => Err(Error::Type(format!(
+                "it depends on the input {:?}",
+                port.name
+            ))),
+        };
+        let ports = part.inputs.iter().chain(&part.states);
+        let inputs = ports.map(stage).collect::<Result<Vec<_>>>()?;
+        let is_open = |node: &Node| matches!(node.op, Op::Lengths(_));
+        require!(
+            part.is_static() && !part.nodes.iter().any(is_open),
+            "it depends on a named dimension: give that a size"
+        );
+        let program = backend.compile(&part)?;
         let mut buffers = values
             .iter()
             .map(|&value| backend.alloc(self.ty(value), Role::Plain))
             .collect::<Result<Vec<_>>>()?;
-        program.run(&[], &mut buffers.iter_mut().collect::<Vec<_>>(), &mut [])?;
+        let inputs: Vec<_> = inputs.iter().collect();
+        program.run(
+            &inputs,
+            &mut buffers.iter_mut().collect::<Vec<_>>(),
+            &mut [],
+        )?;
         let types = values.iter().map(|&value| self.ty(value));
         types
             .zip(buffers)

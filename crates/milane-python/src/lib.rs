@@ -1,0 +1,1 @@
+//! The native module of milane's Python package.
