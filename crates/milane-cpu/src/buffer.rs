@@ -45,17 +45,21 @@ impl CpuBuffer {
     ) -> Result<Self> {
         let ty = data.ty().with_dtype(dtype);
         let (form, count) = (Form::of(device, &ty, role), ty.count());
-        if form == Form::Dense(element(data.dtype())) && count > 0 {
-            let memory = Memory::Shared(data.bytes().clone());
-            return Ok(Self {
-                device: device.clone(),
-                form,
-                count,
-                memory,
-            });
+        let is_shared = form == Form::Dense(element(data.dtype())) && count > 0;
+        let memory = match form {
+            _ if is_shared => Memory::Shared(data.bytes().clone()),
+            Form::Dense(_) => Memory::Owned(zeroed(form.bytes(count))?),
+            Form::Staged(layout) => Memory::Owned(device.for_constant(layout.bytes())?),
+        };
+        let mut buffer = Self {
+            device: device.clone(),
+            form,
+            count,
+            memory,
+        };
+        if !is_shared {
+            buffer.write(data.dtype(), data.bytes())?;
         }
-        let mut buffer = Self::zeroed(device, &ty, role)?;
-        buffer.write(data.dtype(), data.bytes())?;
         Ok(buffer)
     }
 

@@ -3,7 +3,7 @@
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use milane_graph::{Error, Precision, Result};
-use milane_kernels::{Aligned, Isa, Pool, matmul};
+use milane_kernels::{Aligned, Isa, Pool, Slab, matmul};
 
 use crate::Options;
 use crate::packed::PackedConstants;
@@ -20,6 +20,7 @@ pub(crate) struct Device {
     pub precision: Precision,
     pub profile: Profile,
     pub packed: PackedConstants,
+    slab: Mutex<Slab>,
     /// Idle arenas: as many as dispatches have overlapped, whatever the number of programs.
     arenas: Mutex<Vec<Aligned>>,
 }
@@ -38,6 +39,7 @@ impl Device {
             precision,
             profile: Profile::default(),
             packed: PackedConstants::default(),
+            slab: Mutex::default(),
             arenas: Mutex::default(),
         })
     }
@@ -48,6 +50,13 @@ impl Device {
             Precision::F32 | Precision::F16 => matmul::Precision::F32,
             Precision::Bf16 | Precision::Int8 => matmul::Precision::Bf16,
         }
+    }
+
+    /// Zeroed memory for a packed weight that never changes.
+    pub fn for_constant(&self, bytes: usize) -> Result<Aligned> {
+        lock(&self.slab)
+            .try_zeroed(bytes)
+            .ok_or(Error::OutOfMemory { bytes })
     }
 
     /// Lends `work` at least `bytes` of memory, with arbitrary contents.

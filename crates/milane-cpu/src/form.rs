@@ -24,12 +24,25 @@ impl Form {
                     transposed_too,
                 },
                 &[rows, columns],
-            ) if ty.dtype.is_float() && ty.count() > 0 => Self::Staged(
-                device
-                    .isa
-                    .scope(|| WeightLayout::new(packed(format), rows, columns, transposed_too)),
-            ),
-            (Role::Saved, _)
+            ) if ty.dtype.is_float() && ty.count() > 0 => {
+                let (element, packed) = match format {
+                    milane_graph::Format::F32 => (Some(Element::F32), Format::F32),
+                    milane_graph::Format::F16 => (Some(Element::F16), Format::F32),
+                    milane_graph::Format::Bf16 => (Some(Element::Bf16), Format::Bf16),
+                    milane_graph::Format::Int8 => (None, Format::Int8),
+                    milane_graph::Format::Int4 => (None, Format::Int4),
+                };
+                // With no backward pass, floats are multiplied as they lie, so a file's need no copy.
+                match element.filter(|_| !transposed_too) {
+                    Some(element) => Self::Dense(element),
+                    None => Self::Staged(
+                        device
+                            .isa
+                            .scope(|| WeightLayout::new(packed, rows, columns, transposed_too)),
+                    ),
+                }
+            }
+            (Role::Saved | Role::Cache, _)
                 if ty.dtype == DataType::F32 && device.product_precision() == Precision::Bf16 =>
             {
                 Self::Dense(Element::Bf16)
@@ -44,15 +57,6 @@ impl Form {
             Self::Dense(element) => element.bytes(count),
             Self::Staged(layout) => layout.bytes(),
         }
-    }
-}
-
-fn packed(format: milane_graph::Format) -> Format {
-    match format {
-        milane_graph::Format::F32 | milane_graph::Format::F16 => Format::F32,
-        milane_graph::Format::Bf16 => Format::Bf16,
-        milane_graph::Format::Int8 => Format::Int8,
-        milane_graph::Format::Int4 => Format::Int4,
     }
 }
 

@@ -4,11 +4,13 @@ use std::{
     cell::RefCell,
     fmt,
     marker::PhantomData,
-    ops::{Deref, DerefMut},
+    ops::{Deref, DerefMut, Range},
+    slice,
+    sync::Arc,
 };
 
 use bytemuck::{Pod, Zeroable};
-use memmap2::MmapMut;
+use memmap2::{MmapMut, MmapRaw};
 
 const HUGE_PAGE: usize = 2 << 20;
 
@@ -18,11 +20,63 @@ struct Line([u8; 64]);
 
 enum Memory {
     Heap(Box<[Line]>),
-    /// Pages that cost nothing until touched; the data starts at a huge-page boundary.
-    Mapped {
-        map: MmapMut,
-        start: usize,
-    },
+    Mapped(Pages),
+}
+
+/// Mapped bytes that cost nothing until touched. No two `Pages` hold the same byte.
+#[derive(Debug)]
+struct Pages {
+    map: Arc<MmapRaw>,
+    bytes: Range<usize>,
+}
+
+impl Pages {
+    /// `len` zeros from a huge-page boundary on.
+    fn new(len: usize) -> Option<Self> {
+        let map = MmapMut::map_anon(len.checked_add(HUGE_PAGE)?).ok()?;
+        let start = map.as_ptr().align_offset(HUGE_PAGE);
+        // Only a hint: without it, the memory is the same and a little slower.
+        #[cfg(target_os = "linux")]
+        let _ = map.advise_range(memmap2::Advice::HugePage, start, len - len % HUGE_PAGE);
+        Some(Self {
+            map: Arc::new(map.into()),
+            bytes: start..start + len,
+        })
+    }
+
+    fn start(&self) -> *mut u8 {
+        self.map.as_mut_ptr().wrapping_add(self.bytes.start)
+    }
+}
+
+/// Lays blocks that live and die together, as a model's weights do, one after another in huge pages.
+/// Reading them then misses the TLB less, and fetching ahead in one reaches the next.
+#[derive(Debug, Default)]
+pub struct Slab(Option<Pages>);
+
+impl Slab {
+    /// Memory goes back to the system when all the blocks in a run of this size are gone.
+    const RUN: usize = 8 * HUGE_PAGE;
+
+    /// As [`Aligned::try_zeroed`].
+    pub fn try_zeroed(&mut self, len: usize) -> Option<Aligned> {
+        if !(HUGE_PAGE / 64..Self::RUN / 4).contains(&len) {
+            return Aligned::try_zeroed(len);
+        }
+        let room = len.next_multiple_of(size_of::<Line>());
+        let rest = self.0.take().filter(|rest| rest.bytes.len() >= room);
+        let rest = self.0.insert(rest.or_else(|| Pages::new(Self::RUN))?);
+        let pages = Pages {
+            map: rest.map.clone(),
+            bytes: rest.bytes.start..rest.bytes.start + room,
+        };
+        rest.bytes.start += room;
+        Some(Aligned {
+            memory: Memory::Mapped(pages),
+            len,
+            element: PhantomData,
+        })
+    }
 }
 
 /// A fixed-size slice that starts as zeros on a 64-byte boundary. Large ones ask for huge pages.
@@ -65,12 +119,7 @@ impl Memory {
             let lines = bytemuck::try_zeroed_slice_box(bytes.div_ceil(size_of::<Line>()));
             return lines.ok().map(Self::Heap);
         }
-        let map = MmapMut::map_anon(bytes.checked_add(HUGE_PAGE)?).ok()?;
-        let start = map.as_ptr().align_offset(HUGE_PAGE);
-        // Only a hint: without it, the memory is the same and a little slower.
-        #[cfg(target_os = "linux")]
-        let _ = map.advise_range(memmap2::Advice::HugePage, start, bytes - bytes % HUGE_PAGE);
-        Some(Self::Mapped { map, start })
+        Pages::new(bytes).map(Self::Mapped)
     }
 }
 
@@ -80,7 +129,10 @@ impl<T: Pod> Deref for Aligned<T> {
     fn deref(&self) -> &[T] {
         let bytes = match &self.memory {
             Memory::Heap(lines) => bytemuck::cast_slice(lines),
-            Memory::Mapped { map, start } => &map[*start..],
+            // SAFETY: the bytes are mapped, and only this value holds them.
+            Memory::Mapped(pages) => unsafe {
+                slice::from_raw_parts(pages.start(), pages.bytes.len())
+            },
         };
         bytemuck::cast_slice(&bytes[..self.len * size_of::<T>()])
     }
@@ -90,7 +142,10 @@ impl<T: Pod> DerefMut for Aligned<T> {
     fn deref_mut(&mut self) -> &mut [T] {
         let bytes = match &mut self.memory {
             Memory::Heap(lines) => bytemuck::cast_slice_mut(lines),
-            Memory::Mapped { map, start } => &mut map[*start..],
+            // SAFETY: the bytes are mapped, and only this value holds them.
+            Memory::Mapped(pages) => unsafe {
+                slice::from_raw_parts_mut(pages.start(), pages.bytes.len())
+            },
         };
         bytemuck::cast_slice_mut(&mut bytes[..self.len * size_of::<T>()])
     }

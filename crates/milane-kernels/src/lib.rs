@@ -22,7 +22,7 @@ mod spatial;
 pub mod transformer;
 mod view;
 
-pub use aligned::{Aligned, with_scratch};
+pub use aligned::{Aligned, Slab, with_scratch};
 pub use convert::{
     Element, Number, Rows, convert, convert_rows, convert_rows_measured, convert_slice,
 };

@@ -1,7 +1,7 @@
 //! Steps whose kernels take any float type, and so can store less than the graph declares.
 
 use bytemuck::cast_slice;
-use milane_graph::{Op, Value};
+use milane_graph::{Op, Update, Value};
 use milane_kernels::{Element, Floats, FloatsMut, Pool, matmul::Precision};
 
 use super::{Planner, Slot};
@@ -151,6 +151,11 @@ impl Planner<'_> {
                         depth > 0 && self.may_be_bf16(node.output(), depth - 1)
                     }
                     Op::MatMul(_) | Op::SwiGlu(_) | Op::SwiGluGrad(_) => true,
+                    Op::Update(Update::SetRows) => {
+                        self.graph.state_of(node.output()).is_some_and(|port| {
+                            self.form(&self.graph.states()[port]) == Form::Dense(Element::Bf16)
+                        })
+                    }
                     Op::Rope(_) => only_within(1),
                     Op::AttentionGrad(_) => only_within(6) && node.input(2) != value,
                     Op::Attention(_) => only_within(3),

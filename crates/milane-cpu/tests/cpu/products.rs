@@ -131,7 +131,7 @@ fn rows_are_looked_up_in_a_staged_weight() -> Result<()> {
         let builder = Builder::new();
         let role = Role::Weight {
             format: Format::F32,
-            transposed_too: false,
+            transposed_too: true,
         };
         let table = builder.input_as("table", Type::new(dtype, [70, 9]), role)?;
         let rows = builder.constant(Array::new(&[2, 3], vec![0, 69, -1, 70, -500, 64])?)?;

@@ -37,7 +37,7 @@ pub(super) fn work(m: usize, k: usize, n: usize) -> usize {
 
 /// Cuts `0..len` into equal pieces of about `most` or fewer, which start at multiples of `grain`.
 /// There is always a piece, if only an empty one.
-fn pieces(
+pub(super) fn pieces(
     len: usize,
     most: usize,
     grain: usize,
@@ -280,20 +280,15 @@ impl Block<'_> {
             1 => self.b.panel((panels.end * self.width).min(n - 1)).0.addr() - first.addr(),
             count => (last.0.addr() - first.addr()) / (count - 1),
         };
-        // Between them, the tiles of one panel fetch its counterpart in the next group.
+        // Between them, the tiles of one panel fetch its counterpart in the next group. In the last
+        // group, the tiles of some rows fetch the next rows.
         let is_last_group = panels.end * self.width >= n;
         let ahead_step = if is_last_group {
-            0
+            (ROWS * self.a.stride).div_ceil(panels.len() * steps.max(1))
         } else {
-            full_step
-                .div_ceil(m.div_ceil(ROWS))
-                .min(16 * self.kernel.format.step_bytes())
+            full_step.div_ceil(m.div_ceil(ROWS))
         };
-        let ahead_group = if is_last_group {
-            0
-        } else {
-            panels.len() * panel_bytes
-        };
+        let ahead_step = ahead_step.min(16 * self.kernel.format.step_bytes());
         let mut tile = Tile {
             rows: 0,
             vectors: 0,
@@ -327,9 +322,14 @@ impl Block<'_> {
                 } else {
                     full_step
                 };
-                tile.ahead = tile
-                    .b
-                    .wrapping_add(ahead_group + index * ahead_step * steps);
+                tile.ahead = if is_last_group {
+                    self.a
+                        .row(rows.end)
+                        .wrapping_add((panel - panels.start) * ahead_step * steps)
+                } else {
+                    tile.b
+                        .wrapping_add(panels.len() * panel_bytes + index * ahead_step * steps)
+                };
                 self.run_tile(&mut tile, addend, rows.clone(), columns);
             }
         }

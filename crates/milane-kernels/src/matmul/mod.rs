@@ -13,6 +13,7 @@ mod integer;
 mod lhs;
 mod panels;
 mod tile;
+mod unpacked;
 mod weight;
 mod words;
 
@@ -129,7 +130,10 @@ impl<'a> Product<'a> {
         if let Some(call) = accelerate::Call::new(self, &out) {
             return call.run(pool, out);
         }
-        blocking::run(self, pool, out);
+        match unpacked::Unpacked::new(self) {
+            Some(product) => product.run(pool, out),
+            None => blocking::run(self, pool, out),
+        }
     }
 }
 

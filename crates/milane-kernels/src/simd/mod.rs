@@ -298,6 +298,16 @@ pub(crate) fn greatest<V: Vector>(values: &[f32]) -> f32 {
     maxima[0].max(maxima[1]).max_lane()
 }
 
+/// For a loop that reads memory once and in order, and now reads `len` bytes from `start`: asks for
+/// as many further on. The CPU's own prefetcher stops at the end of each page.
+#[inline(always)]
+pub(crate) fn prefetch_stream(start: *const u8, len: usize) {
+    const AHEAD: usize = 8 << 10;
+    for offset in (0..len).step_by(64) {
+        prefetch::<true>(start.wrapping_add(AHEAD + offset));
+    }
+}
+
 /// `out[i] = f(input[i])`.
 #[inline(always)]
 pub fn map<V: Vector>(input: &[f32], out: &mut [f32], f: impl Fn(V) -> V) {

@@ -192,6 +192,8 @@ fn products_cut_into_blocks_and_tasks() {
         (1, 300, 1100),
         (300, 9, 230),
         (2, 6500, 70),
+        (3, 200, 300),
+        (130, 1300, 150),
     ];
     at_every_isa(|pool, rng| {
         for shape in shapes.repeat(4) {

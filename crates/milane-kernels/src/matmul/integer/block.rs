@@ -124,7 +124,7 @@ pub(super) fn to_nibbles<V: Vector>(block: &[V; BLOCK]) -> ([V; WORDS / 2], V) {
     let mut words = [V::zero(); WORDS / 2];
     for (index, word) in words.iter_mut().enumerate() {
         for nibble in 0..8 {
-            let value = block[2 * index + nibble % 2 + nibble / 2 * WORDS];
+            let value = block[index + nibble * WORDS / 2];
             let code = position(value * best_inverse) + V::splat(ROUNDER + 8.0);
             *word = word.shift_right(4).or(code.shift_left(28));
         }

@@ -154,7 +154,7 @@ pub(in crate::matmul) fn read_block(
     let mut block = std::array::from_fn(|index| {
         f32::from(match (format, index % WORDS) {
             (Format::Int4, word) => {
-                LEVELS[usize::from((byte(word / 2, index) >> (word % 2 * 4)) & 15)]
+                LEVELS[usize::from((byte(word % 8, index) >> (word / 8 * 4)) & 15)]
             }
             (_, word) => (byte(word, index) ^ BIAS) as i8,
         })

@@ -6,7 +6,7 @@
 //! al., 2024), so one scale serves 64 values with less error than it would serve 32 without.
 //!
 //! Word `j` of a block holds the turned values `j`, `j + 16`, `j + 32` and `j + 48`. In 4 bits, words
-//! `2j` and `2j + 1` are the low and the high halves of the same bytes. A panel's step is its
+//! `j` and `j + 8` are the low and the high halves of the same bytes. A panel's step is its
 //! columns' words, one word after another, and then their scales in bf16.
 
 mod block;

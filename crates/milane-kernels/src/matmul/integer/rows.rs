@@ -5,7 +5,7 @@ use super::{
     block::{SIGNS, hadamard, to_bytes},
 };
 use crate::{
-    Matrix,
+    Floats, Matrix,
     matmul::words::{self, Word},
     simd::{MAX_LANES, Vector, dispatch},
     with_scratch,
@@ -44,13 +44,20 @@ fn write_blocks<V: Vector>(source: &Matrix, damping: &[f32], out: &mut [f32], st
     while row < source.rows && steps > 0 {
         let mut count = 0;
         while count < V::LANES && row < source.rows {
-            let line = source.line(row);
-            for at in (0..BLOCK).step_by(V::LANES) {
-                let mut x = line.load::<V>(step * BLOCK + at) * V::load(&SIGNS[at..]);
-                if !damping.is_empty() {
-                    x = x - x * V::load(&damping[step * BLOCK + at..]);
+            let (line, first) = (source.line(row), step * BLOCK);
+            let damping = damping
+                .get(first..)
+                .and_then(<[f32]>::first_chunk)
+                .unwrap_or(&[0.0; BLOCK]);
+            // The first two arms compile to loads with no tests between them.
+            match line.slice(first..line.len().min(first + BLOCK)) {
+                values @ Floats::F32(whole) if whole.len() == BLOCK => {
+                    load(values, damping, &mut block, count)
                 }
-                block[at + count] = x;
+                values @ Floats::Bf16(whole) if whole.len() == BLOCK => {
+                    load(values, damping, &mut block, count)
+                }
+                values => load(values, damping, &mut block, count),
             }
             starts[count] = row * stride + step * ROW_WORDS;
             count += 1;
@@ -80,6 +87,16 @@ fn write_blocks<V: Vector>(source: &Matrix, damping: &[f32], out: &mut [f32], st
                     .wrapping_neg(),
             );
         }
+    }
+}
+
+/// Puts one block where transposing takes it to `lane`.
+#[inline(always)]
+fn load<V: Vector>(values: Floats, damping: &[f32; BLOCK], block: &mut [V; BLOCK], lane: usize) {
+    for square in 0..BLOCK / V::LANES {
+        let at = square * V::LANES;
+        let x = values.load::<V>(at) * V::load(&SIGNS[at..]);
+        block[at + lane] = x.mul_add(-V::load(&damping[at..]), x);
     }
 }
 

@@ -46,6 +46,9 @@ pub(in crate::matmul) fn kernel<const PARTS: usize>() -> unsafe fn(&Tile) {
     }
 }
 
+/// With this many rows or fewer, a tile waits for memory and not for arithmetic.
+const STREAMING_ROWS: usize = 3;
+
 struct Blocks<D, const PARTS: usize>(PhantomData<D>);
 
 impl<D: Dot, const PARTS: usize> Blocks<D, PARTS> {
@@ -77,53 +80,83 @@ impl<V: Vector, D: Dot<V = V>, const PARTS: usize> Multiply<V> for Blocks<D, PAR
     #[allow(clippy::needless_range_loop)]
     #[inline(always)]
     unsafe fn multiply<const R: usize, const N: usize>(tile: &Tile) {
-        let mut totals = [[V::zero(); N]; R];
-        let (mut b, mut ahead) = (tile.b.cast::<f32>(), tile.ahead);
-        let ahead_step = tile.ahead_step.div_ceil(WORDS / PARTS);
+        let Tile {
+            out,
+            out_stride,
+            mut addend,
+            mut addend_stride,
+            ..
+        } = *tile;
+        let (mut b, mut ahead, ahead_step) = (
+            tile.b.cast::<f32>(),
+            tile.ahead,
+            tile.ahead_step.div_ceil(WORDS),
+        );
+        // A count that the compiler cannot see keeps it from unrolling the loop and spilling the sums.
+        let words = std::hint::black_box(WORDS / PARTS);
         // SAFETY: the caller vouches for `R` rows and `N` vectors of every operand, over these
         // steps. A panel of integers is as wide as its tile.
         unsafe {
-            let a = |row: usize, word: usize| tile.a[row].cast::<f32>().add(word).read_unaligned();
-            for step in 0..tile.steps {
-                let (mut sums, first) = ([[V::zero(); N]; R], step * ROW_WORDS);
+            if tile.steps == 0 {
+                return store(tile, &[[V::zero(); N]; R]);
+            }
+            // Integer rows are evenly spaced, so one pointer walks them all.
+            let (mut a, stride) = (
+                tile.a[0].cast::<f32>(),
+                tile.a[R.min(2) - 1].offset_from_unsigned(tile.a[0]) / 4,
+            );
+            for _ in 0..tile.steps {
+                let mut sums = [[V::zero(); N]; R];
                 if D::BIAS != 0 {
                     for r in 0..R {
-                        sums[r] = [V::splat(a(r, first + WORDS + 1)); N];
+                        sums[r] = [V::splat(*a.add(r * stride + WORDS + 1)); N];
                     }
                 }
-                let mut word = first;
-                // An end that the compiler cannot see keeps it from unrolling the loop and spilling the sums.
-                let end = std::hint::black_box(first + WORDS);
-                while word != end {
-                    simd::prefetch::<false>(ahead);
-                    for part in 0..PARTS {
+                for part in 0..PARTS {
+                    for word in 0..words {
+                        let b = b.add(word * N * V::LANES);
+                        if R > STREAMING_ROWS {
+                            simd::prefetch::<false>(ahead);
+                            ahead = ahead.wrapping_add(ahead_step);
+                        } else if part == 0 {
+                            simd::prefetch_stream(b.cast(), 4 * N * V::LANES);
+                        }
                         let mut columns = [V::zero(); N];
                         for n in 0..N {
                             columns[n] = Self::part(V::read(b.add(n * V::LANES)), part);
                         }
                         for r in 0..R {
-                            let a = V::splat(a(r, word + part));
+                            let a = V::splat(*a.add(r * stride));
                             for n in 0..N {
                                 sums[r][n] = D::accumulate(sums[r][n], a, columns[n]);
                             }
                         }
+                        a = a.add(1);
                     }
-                    (word, b, ahead) = (
-                        word + PARTS,
-                        b.add(N * V::LANES),
-                        ahead.wrapping_add(ahead_step),
-                    );
                 }
+                b = b.add(WORDS / PARTS * N * V::LANES);
+                if R <= STREAMING_ROWS {
+                    simd::prefetch_stream(b.cast(), 2 * N * V::LANES);
+                }
+                let mut scales = [V::splat(tile.scale); N];
                 for n in 0..N {
-                    let scales = V::load_bf16(std::slice::from_raw_parts(b.cast(), V::LANES));
-                    for r in 0..R {
-                        let scale = scales * V::splat(a(r, first + WORDS));
-                        totals[r][n] = sums[r][n].int_to_float().mul_add(scale, totals[r][n]);
-                    }
+                    scales[n] =
+                        scales[n] * V::load_bf16(std::slice::from_raw_parts(b.cast(), V::LANES));
                     b = b.add(V::LANES / 2);
                 }
+                // The registers are full, so the totals wait in the output.
+                for r in 0..R {
+                    let scale = V::splat(*a.add(r * stride));
+                    for n in 0..N {
+                        let total = V::read(addend.add(r * addend_stride + n * V::LANES));
+                        sums[r][n]
+                            .int_to_float()
+                            .mul_add(scale * scales[n], total)
+                            .write(out.add(r * out_stride + n * V::LANES));
+                    }
+                }
+                (a, addend, addend_stride) = (a.add(ROW_WORDS - WORDS), out, out_stride);
             }
-            store(tile, &totals);
         }
     }
 }

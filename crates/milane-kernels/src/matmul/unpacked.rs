@@ -1,0 +1,210 @@
+//! Products with a weight `W[n, k]` that is read where it lies, such as in a mapped file.
+//!
+//! A few rows of `a` take dot products with the rows of `W`. More rows change places with it: they
+//! are packed, `W` is the left factor of `W·aᵀ`, and the sums are transposed on their way out.
+
+use std::ops::Range;
+
+use super::{
+    Epilogue, Format, Lhs, Panels, Precision, Product, Rhs,
+    blocking::{self, PARALLEL_WORK},
+    direct::stride,
+    tile::{MAX_COLUMNS, ROWS},
+    words::{self, Word},
+};
+use crate::{
+    Floats, Matrix, MatrixMut, Pool,
+    aligned::with_scratches,
+    simd::{self, MAX_LANES, Vector, dispatch},
+    with_scratch,
+};
+
+/// The most rows of `a` that take dot products. More are faster in tiles.
+const FEW_ROWS: usize = 3;
+/// The rows of `W` that are multiplied at a time: whole tiles, and whole vectors.
+const STRIP: usize = 16 * ROWS;
+/// The bytes of packed `a` that each strip of `W` passes, which stay in the second-level cache.
+const PACKED_BYTES: usize = 320 << 10;
+/// The most rows of `a` that are packed at once.
+const MOST_ROWS: usize = 1024;
+
+/// A product whose `b` is the transpose of `weight`.
+pub(super) struct Unpacked<'a> {
+    product: &'a Product<'a>,
+    a: Matrix<'a>,
+    weight: Matrix<'a>,
+}
+
+impl<'a> Unpacked<'a> {
+    /// `None` unless `b` is such a transpose, and packing it would move more values than this does.
+    pub fn new(product: &'a Product<'a>) -> Option<Self> {
+        let (Lhs::Matrix(a), Rhs::Matrix(b)) = (product.a, product.b) else {
+            return None;
+        };
+        let (m, k, n) = (a.rows, b.rows, b.columns);
+        let pays = m.saturating_mul(k + n) < n.saturating_mul(k);
+        (b.transposed && pays).then_some(Self {
+            product,
+            a,
+            weight: b.transposed(),
+        })
+    }
+
+    pub fn run(&self, pool: &Pool, out: MatrixMut) {
+        let (m, k, n) = (self.a.rows, self.a.columns, self.weight.rows);
+        let pool = if blocking::work(m, k, n) < PARALLEL_WORK {
+            Pool::serial()
+        } else {
+            pool
+        };
+        // Dot products read `W` exactly as it is stored.
+        let needs_rounding = self.product.precision == Precision::Bf16
+            && !matches!(self.weight.values, Floats::Bf16(_));
+        if m <= FEW_ROWS && !needs_rounding {
+            return self.run_dots(pool, &out);
+        }
+        for rows in blocking::pieces(m, MOST_ROWS, MAX_COLUMNS) {
+            self.run_exchanged(pool, rows, &out);
+        }
+    }
+
+    fn run_dots(&self, pool: &Pool, out: &MatrixMut) {
+        let (m, k, line) = (self.a.rows, self.a.columns, stride(self.a.columns));
+        let word = if self.product.precision == Precision::Bf16 {
+            Word::RoundedF32
+        } else {
+            Word::F32
+        };
+        with_scratch(m * line, |a: &mut [f32]| {
+            // SAFETY: `a` has these rows, in whole vectors.
+            unsafe { words::write(self.a, word, a.as_mut_ptr(), line) };
+            pool.for_ranges(self.weight.rows, MAX_LANES, |columns| {
+                let mut sums = [[0.0; MAX_COLUMNS]; FEW_ROWS];
+                for first in columns.clone().step_by(MAX_COLUMNS) {
+                    let columns = first..columns.end.min(first + MAX_COLUMNS);
+                    let weight = self.weight.block(columns.clone(), 0..k);
+                    dispatch!(V => dots::<V>(a, line, &weight, self.product.epilogue.scale, &mut sums));
+                    // SAFETY: the tasks' columns do not overlap.
+                    unsafe { self.finish(sums.as_flattened(), MAX_COLUMNS, 0..m, columns, out) };
+                }
+            });
+        });
+    }
+
+    fn run_exchanged(&self, pool: &Pool, rows: Range<usize>, out: &MatrixMut) {
+        let (k, n, precision) = (self.a.columns, self.weight.rows, self.product.precision);
+        let format = precision.format();
+        let layout = Panels::tiled(format, k, rows.len());
+        let row_bytes = k * if format == Format::Bf16 { 2 } else { 4 };
+        let pieces = blocking::pieces(
+            rows.len(),
+            (PACKED_BYTES / row_bytes).max(MAX_COLUMNS),
+            MAX_COLUMNS,
+        );
+        with_scratch(layout.bytes(), |bytes: &mut [u8]| {
+            layout.pack(pool, self.a.block(rows.clone(), 0..k).transposed(), bytes);
+            let (packed, strips) = (layout.view(bytes), n.div_ceil(STRIP));
+            // A thread's consecutive tasks share their piece of `a`.
+            pool.run(pieces.len() * strips, |task| {
+                let piece = pieces
+                    .clone()
+                    .nth(task / strips)
+                    .expect("each task has a piece");
+                let columns = task % strips * STRIP..n.min((task % strips + 1) * STRIP);
+                let (width, line) = (piece.len().next_multiple_of(MAX_LANES), stride(piece.len()));
+                with_scratches([STRIP * line, width * STRIP], |[sums, turned]| {
+                    let exchanged = Product::new(
+                        self.weight.block(columns.clone(), 0..k),
+                        packed.block(0..k, piece.clone()),
+                        precision,
+                    )
+                    .with(Epilogue::scaled(self.product.epilogue.scale, false));
+                    let rows = rows.start + piece.start..rows.start + piece.end;
+                    let (start, size) = out.raw();
+                    for row in rows.clone() {
+                        simd::prefetch_bytes(
+                            start.wrapping_add((row * out.stride + columns.start) * size),
+                            columns.len() * size,
+                        );
+                    }
+                    blocking::run(
+                        &exchanged,
+                        Pool::serial(),
+                        MatrixMut::strided((&mut *sums).into(), columns.len(), piece.len(), line),
+                    );
+                    let sums = Matrix::strided((&*sums).into(), columns.len(), piece.len(), line);
+                    // SAFETY: `turned` has a row of whole vectors for each row of the piece, and
+                    // the tasks' rectangles do not overlap.
+                    unsafe {
+                        words::write(sums.transposed(), Word::F32, turned.as_mut_ptr(), STRIP);
+                        self.finish(turned, STRIP, rows, columns, out);
+                    }
+                });
+            });
+        });
+    }
+
+    /// Writes a rectangle of `out` from its scaled `sums`, whose rows are `stride` apart.
+    ///
+    /// # Safety
+    /// The rectangle must be nobody else's.
+    unsafe fn finish(
+        &self,
+        sums: &[f32],
+        stride: usize,
+        rows: Range<usize>,
+        columns: Range<usize>,
+        out: &MatrixMut,
+    ) {
+        // SAFETY: the caller vouches for the rectangle.
+        let mut out = unsafe { out.share(rows.clone(), columns.clone()) };
+        self.product
+            .epilogue
+            .block(rows, columns)
+            .finish(sums, stride, &mut out);
+    }
+}
+
+/// `sums[i][j] = scale · a[i]·weight[j]`. The rows of `a` are `line` apart, and padded with zeros.
+#[inline(always)]
+fn dots<V: Vector>(
+    a: &[f32],
+    line: usize,
+    weight: &Matrix,
+    scale: f32,
+    sums: &mut [[f32; MAX_COLUMNS]],
+) {
+    for first in (0..weight.rows).step_by(V::LANES) {
+        for (a, sums) in a.chunks_exact(line).zip(&mut *sums) {
+            let mut lanes = [V::zero(); MAX_LANES];
+            for (sum, row) in lanes[..V::LANES].iter_mut().zip(first..weight.rows) {
+                // Each arm compiles to a loop of its own, with no test of the type inside.
+                *sum = match weight.line(row) {
+                    row @ Floats::F32(_) => dot(a, row),
+                    row @ Floats::Bf16(_) => dot(a, row),
+                    row @ Floats::F16(_) => dot(a, row),
+                };
+            }
+            (V::sum_each(lanes) * V::splat(scale)).store(&mut sums[first..]);
+        }
+    }
+}
+
+/// Lanes whose sum is `a·row`.
+#[inline(always)]
+fn dot<V: Vector>(a: &[f32], row: Floats) -> V {
+    let ((start, size), mut sums) = (row.raw(), [V::zero(); 4]);
+    let chunk = sums.len() * V::LANES;
+    let whole = row.len() / chunk * chunk;
+    for (index, a) in a[..whole].chunks_exact(chunk).enumerate() {
+        let part = row.slice(index * chunk..(index + 1) * chunk);
+        simd::prefetch_stream(start.wrapping_add(index * chunk * size), chunk * size);
+        for (at, sum) in (0..chunk).step_by(V::LANES).zip(&mut sums) {
+            *sum = part.load::<V>(at).mul_add(V::load(&a[at..]), *sum);
+        }
+    }
+    for at in (whole..row.len()).step_by(V::LANES) {
+        sums[0] = row.load::<V>(at).mul_add(V::load(&a[at..]), sums[0]);
+    }
+    (sums[0] + sums[1]) + (sums[2] + sums[3])
+}
