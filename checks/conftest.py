@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -50,3 +52,21 @@ def shared() -> Path:
     if not path.is_dir():
         pytest.skip("needs ../shared")
     return path
+
+
+@dataclass(frozen=True)
+class Checked:
+    """How many packages passed tools/check_mlpackage.py, and how many with all their values."""
+
+    passed: int
+    with_values: int
+
+
+def check_packages(*arguments: object) -> Checked:
+    """Requires that the checker finds no fault. Takes packages, folders of them, and flags."""
+    command = [str(arg) for arg in (sys.executable, ROOT / "tools/check_mlpackage.py", *arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    faults = [line for line in done.stdout.splitlines() if line.startswith("FAIL")]
+    counts = re.search(r"^(\d+) passed, (\d+) of them", done.stdout, re.MULTILINE)
+    assert counts and done.returncode in (0, 3), "\n".join(faults) or done.stderr
+    return Checked(int(counts[1]), int(counts[2]))

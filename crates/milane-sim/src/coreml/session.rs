@@ -10,7 +10,7 @@ use milane_mil::{Function, Package, Port, Tensor, Type, content_hash};
 use super::{rules, simulated};
 use crate::eval::{Behaviour, Plan, allocate, constant_bytes, corrupt};
 use crate::machine::{Machine, Residence};
-use crate::parse::model::{self, Described};
+use crate::parse::model::{self, Described, Feature};
 use crate::parse::{Weights, assemble};
 use crate::record::Recording;
 use crate::{Failure, Result, require};
@@ -128,6 +128,21 @@ impl Session {
         self.run(index, &given.collect::<Vec<_>>(), &mut keep)
             .map_err(failed)?;
         Ok(outputs)
+    }
+
+    /// The names and types of the inputs of `function`, at its default size.
+    pub fn inputs(&self, function: &str) -> Option<Vec<(String, Type)>> {
+        let described = self
+            .functions
+            .iter()
+            .find(|each| each.listing.name == function)?;
+        let typed = |input: &Feature| {
+            (
+                input.name.clone(),
+                Type::new(input.dtype, &input.shapes[0][..]),
+            )
+        };
+        Some(described.inputs.iter().map(typed).collect())
     }
 
     /// The current value of a state.

@@ -2,7 +2,9 @@
 
 mod arithmetic;
 mod compiler;
+mod coreml;
 mod faults;
+mod lowering;
 mod ports;
 mod published;
 mod support;
