@@ -8,11 +8,14 @@ pub mod ane;
 mod cache;
 mod chip;
 pub mod coreml;
+mod element;
 #[cfg(any(target_vendor = "apple", objc_standin))]
 mod foundation;
+mod sharing;
 mod store;
 mod surface;
 
 pub use chip::{Chip, UnknownChip};
+pub use sharing::{surface_of, tensor_over};
 pub use store::StoreError;
 pub use surface::{Surface, SurfaceError, SurfaceRead, SurfaceWrite};

@@ -1,5 +1,6 @@
 //! What a device beside the CPU tells the partitioner.
 
+use std::any::Any;
 use std::ops::{Add, Sub};
 use std::path::Path;
 use std::sync::Arc;
@@ -16,7 +17,7 @@ use crate::{Backend, Graph, Result, Role, Type};
 /// again, here or on the CPU. A run that fails with [`Error::NotSupported`](crate::Error) declines
 /// only those values, and one that fails with [`Error::Range`](crate::Error) asks the user for a
 /// smaller scale on the loss.
-pub trait Accelerator: Backend {
+pub trait Accelerator: Backend + Any {
     /// Whether a user's tensor lives on this device, and not on the host.
     fn holds(&self, ty: &Type, role: Role) -> bool;
 

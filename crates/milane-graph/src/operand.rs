@@ -58,7 +58,7 @@ impl<'b> Operand<'b> {
     }
 
     /// Applies a one-result op to this operand and `rest`.
-    pub(crate) fn apply<const N: usize>(self, op: impl Into<Op>, rest: [Self; N]) -> Result<Self> {
+    pub fn apply<const N: usize>(self, op: impl Into<Op>, rest: [Self; N]) -> Result<Self> {
         self.builder.apply(op, std::iter::once(self).chain(rest))
     }
 

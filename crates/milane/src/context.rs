@@ -1,5 +1,6 @@
 //! A device, and the tensors and executables made on it.
 
+use std::any::Any;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -8,7 +9,8 @@ use milane_cpu::{Cpu, StepTime};
 use crate::devices::Devices;
 use crate::partition::Arithmetic;
 use crate::{
-    Array, Costs, Counters, DataType, Executable, Graph, Options, Result, Role, Tensor, Type,
+    Array, CoreMl, Costs, Counters, DataType, Executable, Graph, Options, Result, Role, Tensor,
+    Type,
 };
 
 /// WebNN's `MLContext`. Clones share the device.
@@ -44,6 +46,11 @@ impl Context {
     /// What the partitioner takes work on the device to cost.
     pub fn costs(&self) -> Option<Costs> {
         self.0.accelerator.as_ref()?.costs()
+    }
+
+    /// The Core ML backend, with its statistics and load diagnostics, if that is the device.
+    pub fn coreml(&self) -> Option<&CoreMl> {
+        (self.0.accelerator.as_deref()? as &dyn Any).downcast_ref()
     }
 
     /// The settings in force, with the device and the thread count resolved.

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use milane_apple::ane::probe::{self, Report};
 use milane_apple::ane::{Ane, Engine};
+use milane_apple::coreml::{self, ComputeUnits, CoreMl};
 use milane_cpu::Cpu;
 use milane_graph::{Accelerator, Backend};
 use milane_sim::Settings;
@@ -11,7 +12,8 @@ use parking_lot::Mutex;
 
 use crate::overlap::Overlap;
 use crate::{
-    AnePlan, Capabilities, Counters, Device, Error, Options, Precision, Result, Role, Type,
+    AnePlan, Capabilities, Counters, Device, Error, Options, PowerPreference, Precision, Result,
+    Role, Type,
 };
 
 /// The CPU, and perhaps one device beside it.
@@ -40,12 +42,7 @@ impl Devices {
             Device::Auto => best(&mut options),
             Device::Ane => Some(neural_engine(&mut options, false)?),
             Device::AneSim => Some(simulated_neural_engine(&mut options)?),
-            Device::Coreml | Device::CoremlSim => {
-                return Err(Error::NotSupported(format!(
-                    "this build has no {} device",
-                    options.device
-                )));
-            }
+            Device::Coreml | Device::CoremlSim => Some(core_ml(&mut options)?),
         }
         .unzip();
         let description = description.unwrap_or_else(|| "CPU".into());
@@ -75,16 +72,54 @@ impl Devices {
     }
 }
 
-/// The Neural Engine computes in fp16, so it is chosen only where that is allowed.
+/// The first device worth trying that opens, or else the CPU.
 fn best(options: &mut Options) -> Option<Opened> {
-    if cfg!(target_vendor = "apple") && options.accelerated && options.precision == Precision::F16 {
-        match neural_engine(options, true) {
+    for device in candidates(options).filter(|_| cfg!(target_vendor = "apple")) {
+        options.device = device;
+        let opened = if device == Device::Ane {
+            neural_engine(options, true)
+        } else {
+            core_ml(options)
+        };
+        match opened {
             Ok(opened) => return Some(opened),
-            Err(reason) => log::warn!("not using the Neural Engine: {reason}"),
+            Err(reason) => log::warn!("not using {device}: {reason}"),
         }
     }
     options.device = Device::Cpu;
     None
+}
+
+/// What `auto` tries on Apple's systems. The Neural Engine computes in fp16, so it is tried only
+/// where that is allowed. Core ML is tried where a hint or a choice of processors asks for it.
+fn candidates(options: &Options) -> impl Iterator<Item = Device> + use<> {
+    let (has_units, accelerated) = (options.coreml.units.is_some(), options.accelerated);
+    let is_narrow = cfg!(feature = "private-api") && options.precision == Precision::F16;
+    let has_hint = options.power_preference != PowerPreference::Default;
+    let ane = (accelerated && is_narrow && !has_units).then_some(Device::Ane);
+    let coreml = (has_units || accelerated && has_hint).then_some(Device::Coreml);
+    ane.into_iter().chain(coreml)
+}
+
+fn core_ml(options: &mut Options) -> Result<Opened> {
+    let (driver, simulated): (Arc<dyn coreml::driver::Driver>, _) = match options.device {
+        Device::CoremlSim => (
+            Arc::new(milane_sim::CoreMl::new(simulation(options)?)),
+            "simulated ",
+        ),
+        _ => (coreml::hardware()?, ""),
+    };
+    let units = *options.coreml.units.get_or_insert(
+        match (options.accelerated, options.power_preference) {
+            (false, _) => ComputeUnits::Cpu,
+            (true, PowerPreference::LowPower) => ComputeUnits::Ane,
+            (true, PowerPreference::Default | PowerPreference::HighPerformance) => {
+                ComputeUnits::Gpu
+            }
+        },
+    );
+    let backend = CoreMl::new(driver, options.coreml.clone(), options.precision);
+    Ok((Arc::new(backend), format!("{simulated}Core ML, {units}")))
 }
 
 fn neural_engine(options: &mut Options, needs_probes: bool) -> Result<Opened> {
@@ -176,4 +211,37 @@ fn with_plan(engine: Arc<Engine>, probed: Capabilities, options: &mut Options) -
     options.plan = AnePlan::Stored(capabilities.clone());
     let ane = Ane::new(engine, capabilities, options.precision);
     (Arc::new(ane), description)
+}
+
+#[cfg(all(test, feature = "private-api"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn auto_never_narrows_and_takes_core_ml_only_when_asked() {
+        let tried = |change: fn(&mut Options)| {
+            let mut options = Options::default();
+            change(&mut options);
+            candidates(&options).collect::<Vec<_>>()
+        };
+        assert_eq!(tried(|_| {}), []);
+        assert_eq!(tried(|it| it.precision = Precision::F16), [Device::Ane]);
+        assert_eq!(
+            tried(|it| (it.precision, it.accelerated) = (Precision::F16, false)),
+            []
+        );
+        assert_eq!(
+            tried(|it| it.power_preference = PowerPreference::HighPerformance),
+            [Device::Coreml]
+        );
+        assert_eq!(
+            tried(|it| (it.precision, it.power_preference) =
+                (Precision::F16, PowerPreference::LowPower)),
+            [Device::Ane, Device::Coreml]
+        );
+        assert_eq!(
+            tried(|it| (it.precision, it.coreml.units) = (Precision::F16, Some(ComputeUnits::All))),
+            [Device::Coreml]
+        );
+    }
 }

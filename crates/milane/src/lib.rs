@@ -28,6 +28,7 @@
 
 mod check;
 mod context;
+pub mod convert;
 mod devices;
 mod difference;
 mod executable;
@@ -38,6 +39,7 @@ mod overlap;
 mod partition;
 pub mod raw;
 mod scale;
+mod sharing;
 mod tensor;
 
 pub use check::{Check, Culprit, OutputCheck};
@@ -47,6 +49,10 @@ pub use executable::Executable;
 pub use explain::{Estimate, Explanation, Piece, Placed};
 pub use half::{bf16, f16};
 pub use milane_apple::ane::{Capabilities, Feature, Timings};
+pub use milane_apple::coreml::{
+    ComputeUnits, CoreMl, Diagnostics as CoreMlLoad, Options as CoreMlOptions, Processor,
+    Route as CoreMlRoute, Statistics as CoreMlStatistics,
+};
 pub use milane_apple::{Chip, Surface};
 pub use milane_cpu::{Cpu, StepTime};
 pub use milane_graph::{

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Capabilities, Chip, Precision};
+use crate::{Capabilities, Chip, CoreMlOptions, Precision};
 
 /// Where graphs run.
 #[derive(
@@ -87,7 +87,8 @@ pub struct Options {
     pub simulate: Option<String>,
     /// Which forms a Neural Engine's programs may use.
     pub plan: AnePlan,
-
+    /// How Core ML loads models and binds tensors.
+    pub coreml: CoreMlOptions,
     /// How many CPU threads work on a dispatch; 0 means every fast core.
     pub threads: usize,
     /// How far the declared arithmetic may be narrowed.
@@ -107,7 +108,7 @@ impl Default for Options {
             chip: Chip::default(),
             simulate: None,
             plan: AnePlan::Fast,
-
+            coreml: CoreMlOptions::default(),
             threads: 0,
             precision: Precision::F32,
             rewrites: true,

@@ -14,6 +14,7 @@ use super::engine::Engine;
 use super::program::Program;
 use super::tensor::{Tensor, element};
 use super::{Capabilities, Feature, Timings, lower, prepare};
+use crate::Surface;
 
 /// What to plan with where nothing has been measured: published figures for an M4.
 const PUBLISHED: Timings = Timings {
@@ -40,6 +41,11 @@ impl Ane {
             capabilities,
             narrows: matches!(precision, Precision::F16 | Precision::Int8),
         }
+    }
+
+    /// A tensor whose dense fp16 elements are the first bytes of `surface`.
+    pub(crate) fn adopt(&self, surface: &Surface, ty: &Type) -> Result<Buffer> {
+        Ok(Box::new(Tensor::adopt(&self.engine, &ty.sizes(), surface)?))
     }
 
     fn check_dtype(&self, dtype: DataType) -> Result<(), Reason> {

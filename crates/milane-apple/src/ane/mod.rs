@@ -21,3 +21,4 @@ pub use backend::Ane;
 pub use capabilities::{Capabilities, Feature, Timings};
 pub use engine::Engine;
 pub use hardware::{Route, hardware};
+pub(crate) use tensor::{Tensor, dense_surface};

@@ -11,7 +11,7 @@ use super::layout::Layout;
 use crate::Surface;
 
 /// fp16 elements in a surface, whatever float type the graph declares.
-pub(super) struct Tensor {
+pub(crate) struct Tensor {
     engine: Arc<Engine>,
     surface: Surface,
     layout: Layout,
@@ -23,15 +23,46 @@ pub(super) struct Tensor {
 
 impl Tensor {
     pub fn zeroed(engine: &Arc<Engine>, shape: &[usize]) -> Result<Self> {
-        let layout = Layout::of(shape);
-        let surface = surface_for(layout)?;
-        Ok(Self {
+        Ok(Self::over(engine, shape, surface_for(Layout::of(shape))?))
+    }
+
+    /// A tensor whose dense elements are the first bytes of `surface`.
+    pub fn adopt(engine: &Arc<Engine>, shape: &[usize], surface: &Surface) -> Result<Self> {
+        let tensor = Self::over(engine, shape, surface.clone());
+        let (size, wanted) = (
+            tensor.dense_surface()?.size(),
+            tensor.layout.bytes().max(Surface::SAFE_BYTES),
+        );
+        if size < wanted {
+            return Err(Error::Type(format!(
+                "the Neural Engine needs a surface of {wanted} bytes for the shape {shape:?}, not {size}"
+            )));
+        }
+        Ok(tensor)
+    }
+
+    fn over(engine: &Arc<Engine>, shape: &[usize], surface: Surface) -> Self {
+        Self {
             engine: engine.clone(),
             surface,
-            layout,
+            layout: Layout::of(shape),
             written_peak: 0.0,
             life: Arc::default(),
-        })
+        }
+    }
+
+    /// The surface, unless its rows are padded.
+    pub fn dense_surface(&self) -> Result<&Surface> {
+        let padded = || {
+            Error::NotSupported(
+                "the Neural Engine pads this tensor's rows; give it a multiple of 32 elements"
+                    .into(),
+            )
+        };
+        self.layout
+            .is_dense()
+            .then_some(&self.surface)
+            .ok_or_else(padded)
     }
 
     pub fn of(buffer: &Buffer) -> Result<&Self> {
@@ -51,7 +82,7 @@ impl Tensor {
         &self.surface
     }
 
-    pub fn layout(&self) -> Layout {
+    pub(super) fn layout(&self) -> Layout {
         self.layout
     }
 
@@ -153,15 +184,18 @@ pub(super) fn surface_for(layout: Layout) -> Result<Surface> {
     )?)
 }
 
+/// A surface that the engine could adopt for a tensor of `shape`, if there can be one.
+pub(crate) fn dense_surface(shape: &[usize]) -> Option<Surface> {
+    surface_for(Some(Layout::of(shape)).filter(|layout| layout.is_dense())?).ok()
+}
+
 pub(super) fn flat_surface(bytes: usize) -> Result<Surface> {
     Ok(Surface::new(bytes.max(Surface::SAFE_BYTES))?)
 }
 
 pub(super) fn element(dtype: DataType) -> Result<Element> {
     match dtype {
-        DataType::F32 => Ok(Element::F32),
-        DataType::F16 => Ok(Element::F16),
-        DataType::Bf16 => Ok(Element::Bf16),
+        _ if dtype.is_float() => Ok(crate::element::element(dtype)),
         _ => Err(Error::NotSupported(format!(
             "the Neural Engine holds only floats, not {dtype}"
         ))),

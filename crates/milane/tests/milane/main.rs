@@ -2,5 +2,8 @@
 
 mod context;
 mod conversion;
+mod convert;
+mod coreml;
 mod dynamic_shapes;
 mod raw;
+mod sharing;
