@@ -5,6 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use milane_cpu::{Cpu, StepTime};
+use milane_graph::ops::{ImageLayout, SupportLimits};
 
 use crate::devices::Devices;
 use crate::partition::Arithmetic;
@@ -61,6 +62,22 @@ impl Context {
     /// Whether this machine's CPU multiplies bfloat16 faster than float32.
     pub fn cpu_has_fast_bf16() -> bool {
         Cpu::has_fast_bf16()
+    }
+
+    /// WebNN's `opSupportLimits`. Every context takes every valid graph, since what its device
+    /// cannot compute runs on the CPU.
+    ///
+    /// ```
+    /// # use milane::{Context, DataType, Device};
+    /// let limits = Context::new(Device::Cpu)?.op_support_limits();
+    /// assert_eq!(limits.ops["conv2d"]["filter"].data_types, [DataType::F32, DataType::F16]);
+    /// # Ok::<(), milane::Error>(())
+    /// ```
+    pub fn op_support_limits(&self) -> SupportLimits {
+        SupportLimits::of_builder(match self.options().device {
+            crate::Device::Cpu => ImageLayout::Nhwc,
+            _ => ImageLayout::Nchw,
+        })
     }
 
     /// Compiles a graph. One with named dimensions is compiled for each shape on first use.

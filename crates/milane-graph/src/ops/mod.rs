@@ -5,6 +5,7 @@ mod attention;
 mod binary;
 mod conv;
 mod gather;
+mod limits;
 mod matmul;
 mod movement;
 mod norm;
@@ -24,9 +25,9 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::rules::Signature;
 pub use self::{
-    attention::*, binary::*, conv::*, gather::*, matmul::*, movement::*, norm::*, pad::*, pool::*,
-    quantize::*, recurrent::*, reduce::*, resample::*, source::*, training::*, transformer::*,
-    unary::*,
+    attention::*, binary::*, conv::*, gather::*, limits::*, matmul::*, movement::*, norm::*,
+    pad::*, pool::*, quantize::*, recurrent::*, reduce::*, resample::*, source::*, training::*,
+    transformer::*, unary::*,
 };
 use crate::{Dim, Graph, Node, Operand, Result, Sizes, Type};
 

@@ -6,9 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::rules::*;
 use super::{Args, Definition, Spelling, spelled};
 use crate::error::require;
-use crate::{DataType, Dim, Operand, Result, Type};
-
-const QUANTIZED: &[DataType] = &[I8, U8, I32, U32, I4, U4];
+use crate::{Dim, Operand, Result, Type};
 
 fn check_blocks(x: &Type, scale: &Type, zero_point: &Type) -> Result<()> {
     check_dtype("the scale", scale, FLOATS)?;

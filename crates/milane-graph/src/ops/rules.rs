@@ -11,6 +11,7 @@ pub(super) const SUMMABLE: &[DataType] = &[F32, F16, I64, U64, I32, U32];
 pub(super) const NUMBERS: &[DataType] = &[F32, F16, I64, U64, I32, U32, I8, U8];
 /// What can be moved without arithmetic.
 pub(super) const WHOLE_BYTES: &[DataType] = &[F32, F16, Bf16, I64, U64, I32, U32, I8, U8];
+pub(super) const QUANTIZED: &[DataType] = &[I8, U8, I32, U32, I4, U4];
 pub(super) const INDICES: &[DataType] = &[I32, U32, I64];
 
 /// The types of an op's operands, before validation.

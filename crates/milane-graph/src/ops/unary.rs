@@ -188,7 +188,7 @@ impl Definition for Unary {
 }
 
 impl Unary {
-    fn is_test(self) -> bool {
+    pub(super) fn is_test(self) -> bool {
         matches!(self, Self::IsNan | Self::IsInfinite)
     }
 }
