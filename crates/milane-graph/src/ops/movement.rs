@@ -435,7 +435,7 @@ impl<'b> Operand<'b> {
     }
 
     /// A vector, shaped to broadcast along `axis` of a tensor of `rank`.
-    pub(super) fn along(self, axis: usize, rank: usize) -> Result<Self> {
+    pub(crate) fn along(self, axis: usize, rank: usize) -> Result<Self> {
         let length = Dim::product(&self.dims());
         self.reshape((0..rank).map(|other| {
             if other == axis {

@@ -146,11 +146,7 @@ impl Definition for Pool2d {
         let [x] = args.first();
         let (builder, zero, ty) = (x.builder(), x.scalar(0)?, x.ty());
         let [.., height, width] = self.options.layout.dims(&ty)?;
-        let mut pooled = if self.kind == Pooling::L2 {
-            (x * x)?
-        } else {
-            x
-        };
+        let mut pooled = x;
         for (spatial, &axis) in self.options.layout.axes()[2..].iter().enumerate() {
             let length = known(&x.dims()[axis])? as i64;
             let (taps, counts) = self.options.taps(spatial, [height, width])?;
@@ -166,11 +162,11 @@ impl Definition for Pool2d {
                 .map(|&tap| tap.min(length - 1).max(0) as i32)
                 .collect();
             let windows = pooled.gather(builder.constant(Array::new(&counts, taps)?)?, axis)?;
-            let sum = || inside.select(windows, zero)?.reduce_sum([axis + 1], false);
+            let filled = inside.select(windows, zero)?;
             pooled = match self.kind {
-                Pooling::L2 => sum(),
+                Pooling::L2 => filled.reduce_l2([axis + 1], false),
                 Pooling::Average => {
-                    sum()
+                    filled.reduce_sum([axis + 1], false)
                         / inside
                             .cast(x.dtype())?
                             .reduce_sum([axis + 1], false)?
@@ -184,11 +180,7 @@ impl Definition for Pool2d {
                 }
             }?;
         }
-        spelled(if self.kind == Pooling::L2 {
-            pooled.sqrt()
-        } else {
-            Ok(pooled)
-        })
+        spelled(Ok(pooled))
     }
 }
 

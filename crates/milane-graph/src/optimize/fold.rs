@@ -1,12 +1,9 @@
 //! Computes at compile time what depends only on constants.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
 use crate::error::require;
-use crate::ops::{BatchNorm, Conv2d};
-use crate::{
-    Array, Backend, DataType, Error, Graph, Node, Op, Operand, Port, Result, Role, Site, Value,
-};
+use crate::{Array, Backend, Error, Graph, Node, Op, Port, Result, Role, Value};
 
 /// A folded result may be this much larger than its operands (as dequantized 4-bit weights are),
 /// or any size up to [`ALWAYS_FOLDED_BYTES`]. Larger ones are cheaper to compute than to keep.
@@ -132,74 +129,4 @@ impl Graph {
             .map(|(ty, buffer)| Array::filled_by(ty.clone(), |bytes| buffer.read(ty.dtype, bytes)))
             .collect()
     }
-
-    /// Moves each batch normalization with constant statistics into the constant filter and bias
-    /// of a convolution that nothing else reads. Folding then does the arithmetic.
-    pub(super) fn fold_scaling(&self) -> Result<Self> {
-        let (readers, outputs) = (
-            self.readers(),
-            self.outputs
-                .iter()
-                .map(|port| port.value)
-                .collect::<HashSet<_>>(),
-        );
-        let has_constant_parameters = |node: &Node| {
-            node.inputs()
-                .skip(1)
-                .all(|value| self.constant(value).is_some())
-        };
-        self.rewrite(|site| {
-            let Op::BatchNorm(norm) = site.node.op else {
-                return Ok(None);
-            };
-            let (between, before) = (site.node.input(0), self.producer(site.node.input(0)));
-            let Op::Conv2d(conv) = before.op else {
-                return Ok(None);
-            };
-            let is_private = readers[between.index()].len() == 1 && !outputs.contains(&between);
-            let is_exact_enough = self.ty(between).dtype == DataType::F32;
-            let fits = norm.axis == conv.input_layout.axes()[1]
-                && has_constant_parameters(site.node)
-                && has_constant_parameters(before);
-            if !(is_private && is_exact_enough && fits) || site.copy_of(before.input(0)).is_state()
-            {
-                return Ok(None);
-            }
-            Ok(Some(vec![normalized_convolution(
-                site, norm, before, conv,
-            )?]))
-        })
-    }
-}
-
-fn normalized_convolution<'b>(
-    site: &Site<'_, 'b>,
-    norm: BatchNorm,
-    before: &Node,
-    conv: Conv2d,
-) -> Result<Operand<'b>> {
-    let optional = |node: &Node, slot| node.optional(slot).map(|value| site.copy_of(value));
-    let (mean, variance, scale, offset) = (
-        site.input(1),
-        site.input(2),
-        optional(site.node, 3),
-        optional(site.node, 4),
-    );
-    let (zeros, along) = (mean.zeros_like()?, |axis| BatchNorm { axis, ..norm });
-    let filter = site.copy_of(before.input(1)).batch_normalization(
-        zeros,
-        variance,
-        scale,
-        None,
-        along(conv.filter_layout.axes()[0]),
-    )?;
-    let bias = optional(before, 2).unwrap_or(zeros).batch_normalization(
-        mean,
-        variance,
-        scale,
-        offset,
-        along(0),
-    )?;
-    site.copy_of(before.input(0))
-        .conv2d(filter, Some(bias), conv)
 }

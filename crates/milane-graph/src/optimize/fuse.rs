@@ -3,18 +3,18 @@
 use std::f64::consts::FRAC_1_SQRT_2;
 
 use super::Rule;
-use super::pattern::{matrix_transpose, near};
-use crate::ops::{Attention, AttentionMask, Binary::*, LayerNorm, Softmax, Unary, Where};
+use super::pattern::near;
+use crate::ops::{Binary::*, LayerNorm, Unary};
 use crate::{Op, Operand};
 
 pub(super) const RULES: &[Rule] = &[
     gelu,
     silu,
+    hard_swish,
     layer_norm,
     layer_norm_scale,
     layer_norm_bias,
     rms_norm,
-    attention,
 ];
 
 /// `x * (1 + erf(x / √2)) / 2`, with the factors in any order.
@@ -41,11 +41,35 @@ fn silu(y: Operand<'_>) -> Option<Operand<'_>> {
     })
 }
 
+/// `x * clamp(x / 6 + 1 / 2, 0, 1)`
+fn hard_swish(y: Operand<'_>) -> Option<Operand<'_>> {
+    y.either(Mul, |x, gate| {
+        let (Op::Unary(Unary::HardSigmoid { alpha, beta }), [argument]) = gate.parts()? else {
+            return None;
+        };
+        argument
+            .is(x)
+            .and(near(alpha, 1.0 / 6.0))
+            .and(near(beta, 0.5))?;
+        x.hard_swish().ok()
+    })
+}
+
 /// `x` and `epsilon` of `x / sqrt(mean(x²) + epsilon)`.
 fn as_normalized(y: Operand<'_>) -> Option<(Operand<'_>, f64)> {
     let by_inverse = || {
         y.either(Mul, |x, inverse| {
-            Some([x, inverse.as_unary(Unary::Reciprocal)?])
+            let one_over = || {
+                inverse
+                    .as_binary(Div)
+                    .filter(|[one, _]| one.as_number() == Some(1.0))
+            };
+            Some([
+                x,
+                inverse
+                    .as_unary(Unary::Reciprocal)
+                    .or_else(|| Some(one_over()?[1]))?,
+            ])
         })
     };
     let [x, root] = y.as_binary(Div).or_else(by_inverse)?;
@@ -101,70 +125,4 @@ fn rms_norm(y: Operand<'_>) -> Option<Operand<'_>> {
         let (x, epsilon) = as_normalized(normalized)?;
         x.rms_norm(gain, epsilon).ok()
     })
-}
-
-/// `weights` of `where(isNaN(weights), 0, weights)`, by which PyTorch zeroes a fully masked row.
-fn as_nan_guard(y: Operand<'_>) -> Option<Operand<'_>> {
-    let (Op::Where(Where), [is_nan, zero, weights]) = y.parts()? else {
-        return None;
-    };
-    is_nan.as_unary(Unary::IsNan)?.is(weights)?;
-    (zero.as_number()? == 0.0).then_some(weights)
-}
-
-/// `softmax(scale * q·kᵀ + bias) · v` on `[batch, heads, tokens, d]`.
-fn attention<'b>(y: Operand<'b>) -> Option<Operand<'b>> {
-    let (Op::MatMul(mix), [weights, v]) = y.parts()? else {
-        return None;
-    };
-    let guarded = as_nan_guard(weights);
-    let (Op::Softmax(Softmax { axis: 3 }), [scores]) = guarded.unwrap_or(weights).parts()? else {
-        return None;
-    };
-    let fuse = |scores: Operand<'b>, bias| {
-        let (product, scale) = scores.as_scaled();
-        let (Op::MatMul(compare), [q, k]) = product.parts()? else {
-            return None;
-        };
-        let ((q, q_scale), (k, k_scale)) = (q.as_scaled(), k.as_scaled());
-        let by_token = |x: Operand<'b>, is_transposed: bool| {
-            let x = if is_transposed {
-                x.transpose(matrix_transpose(4)).ok()?
-            } else {
-                x
-            };
-            x.transpose([0, 2, 1, 3]).ok()
-        };
-        let (q, k, v) = (
-            by_token(q, compare.transpose_a)?,
-            by_token(k, !compare.transpose_b)?,
-            by_token(v, mix.transpose_b)?,
-        );
-        let options = Attention {
-            scale: scale * q_scale * k_scale,
-            causal: false,
-        };
-        q.attention(
-            k,
-            v,
-            AttentionMask {
-                bias,
-                ..AttentionMask::default()
-            },
-            options,
-        )
-        .ok()
-    };
-    if mix.transpose_a {
-        return None;
-    }
-    let mut out = fuse(scores, None)
-        .or_else(|| scores.either(Add, |scores, bias| fuse(scores, Some(bias))))?;
-    if guarded.is_some() {
-        out = out
-            .is_nan()
-            .and_then(|is_nan| is_nan.select(out.scalar(0)?, out))
-            .ok()?;
-    }
-    out.transpose([0, 2, 1, 3]).ok()
 }

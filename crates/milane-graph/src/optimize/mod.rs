@@ -3,9 +3,12 @@
 //! A rule looks at an operand that has just been copied into the new graph, and may offer another
 //! of the same type. Rules only add nodes; building drops those that nothing reads any more.
 
+mod attention;
 mod fold;
 mod fuse;
+mod narrow;
 mod pattern;
+mod scaling;
 mod shapes;
 
 use std::collections::HashMap;
@@ -20,12 +23,16 @@ const SMALL_CONSTANT_BYTES: usize = 64;
 
 impl Graph {
     /// The same function, made cheaper: constants are folded on `backend`, repeated and needless
-    /// nodes go, attention, norms and activations that were spelled out become single ops, and
-    /// batch normalization joins the convolution before it. The ports stay as they are.
+    /// nodes go, attention, norms and activations that were spelled out become single ops, batch
+    /// normalization joins the convolution before it, and rows that a slice drops are not
+    /// computed. The ports stay as they are.
     pub fn optimize(&self, backend: &dyn Backend) -> Result<Self> {
         let plain = self.apply_rules(shapes::RULES)?.fold_constants(backend)?;
-        let fused = plain.apply_rules(fuse::RULES)?.fold_scaling()?;
-        fused.apply_rules(shapes::RULES)?.fold_constants(backend)
+        let fused = plain
+            .apply_rules(&[fuse::RULES, attention::RULES].concat())?
+            .fold_scaling()?;
+        let narrowed = fused.apply_rules(shapes::RULES)?.narrow_to_slices()?;
+        narrowed.fold_constants(backend)
     }
 
     fn apply_rules(&self, rules: &[Rule]) -> Result<Self> {

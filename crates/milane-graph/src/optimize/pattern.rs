@@ -1,7 +1,7 @@
 //! Takes operands apart, so that a rule reads like its formula.
 
 use crate::ops::{Binary, Reduce, Reduction, Unary};
-use crate::{Op, Operand};
+use crate::{Array, Op, Operand};
 
 impl Operand<'_> {
     /// The op that made it, if that has one result, and the first `N` operands, if it has no more.
@@ -28,6 +28,10 @@ impl Operand<'_> {
         matches!(self.producer().op, Op::State(_) | Op::Update(_))
     }
 
+    pub(super) fn is_port(self) -> bool {
+        self.is_state() || matches!(self.producer().op, Op::Input(_))
+    }
+
     pub(super) fn as_unary(self, kind: Unary) -> Option<Self> {
         self.parts()
             .filter(|(op, _)| *op == Op::Unary(kind))
@@ -50,12 +54,13 @@ impl Operand<'_> {
         matches(a, b).or_else(|| matches(b, a))
     }
 
+    pub(super) fn as_constant(self) -> Option<Array> {
+        self.builder().graph().constant(self.value()).cloned()
+    }
+
     /// The value of a constant with one element.
     pub(super) fn as_number(self) -> Option<f64> {
-        let graph = self.builder().graph();
-        let data = graph
-            .constant(self.value())
-            .filter(|data| data.ty().count() == 1)?;
+        let data = self.as_constant().filter(|data| data.ty().count() == 1)?;
         data.numbers().next().map(|number| number.to_f64())
     }
 

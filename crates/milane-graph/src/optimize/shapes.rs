@@ -2,7 +2,7 @@
 
 use super::Rule;
 use super::pattern::matrix_transpose;
-use crate::ops::{MatMul, Unary};
+use crate::ops::{MatMul, PadMode, Unary};
 use crate::{Op, Operand};
 
 pub(super) const RULES: &[Rule] = &[
@@ -12,6 +12,8 @@ pub(super) const RULES: &[Rule] = &[
     transpose_of_unit_axes,
     transpose_between_reshapes,
     transposed_operand,
+    gather_of_one_index,
+    padded_convolution,
 ];
 
 /// The result is offered whatever its shape, and used only if the type is unchanged.
@@ -79,4 +81,46 @@ fn transposed_operand(y: Operand<'_>) -> Option<Operand<'_>> {
         transpose_b: product.transpose_b != flip_b,
     };
     (flip_a || flip_b).then(|| a.apply(product, [b]).ok())?
+}
+
+/// A slice is a view, and tells earlier ops what is needed of them. Ports keep their gather, since
+/// a staged weight has no view.
+fn gather_of_one_index(y: Operand<'_>) -> Option<Operand<'_>> {
+    let (Op::Gather(gather), [x, index]) = y.parts()? else {
+        return None;
+    };
+    let length = x.dims()[gather.axis]
+        .value()
+        .filter(|&length| length > 0 && !x.is_port())?;
+    let start = (index.as_number()? as i64)
+        .clamp(-length, length - 1)
+        .rem_euclid(length);
+    x.narrow(gather.axis, start, 1).ok()?.reshape(y.dims()).ok()
+}
+
+/// Zeros around an image become the padding of the convolution that reads it.
+fn padded_convolution(y: Operand<'_>) -> Option<Operand<'_>> {
+    let node = y.producer().clone();
+    let Op::Conv2d(mut conv) = node.op else {
+        return None;
+    };
+    let operand = |slot| node.optional(slot).map(|value| y.builder().operand(value));
+    let (Op::Pad(pad), [x]) = operand(0)?.parts()? else {
+        return None;
+    };
+    let borders = |axis: usize| Some([pad.beginning[axis].fixed()?, pad.ending[axis].fixed()?]);
+    let [batch, channel, height, width] = conv.input_layout.axes().map(borders);
+    let is_zeros = matches!(pad.mode, PadMode::Constant(value) if value.to_f64() == 0.0);
+    if !is_zeros || [batch?, channel?] != [[0; 2]; 2] {
+        return None;
+    }
+    for (padding, more) in conv
+        .sliding
+        .padding
+        .iter_mut()
+        .zip([height?, width?].concat())
+    {
+        *padding += more;
+    }
+    x.conv2d(operand(1)?, operand(2), conv).ok()
 }

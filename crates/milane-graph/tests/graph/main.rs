@@ -1,0 +1,10 @@
+//! Ops, gradients and rewrites, computed on the CPU backend.
+
+mod cases;
+mod definitions;
+mod gradients;
+mod limits;
+mod random_graphs;
+mod rewrites;
+mod samples;
+mod support;
