@@ -9,7 +9,9 @@
 
 use fastrand::Rng;
 use milane::ops::{Conv2d, PoolOptions, Sliding};
-use milane::{Array, Builder, Context, DataType, Graph, Operand, Options, Result, Role, Tensor, Type, Update};
+use milane::{
+    Array, Builder, Context, DataType, Graph, Operand, Options, Result, Role, Tensor, Type, Update,
+};
 
 const SIDE: usize = 12;
 const CLASSES: usize = 4;
@@ -28,9 +30,25 @@ const WEIGHTS: [(&str, &[usize]); 5] = [
 
 /// The score of each class, `[batch, CLASSES]`, for images `[batch, 1, SIDE, SIDE]`.
 fn scores<'b>(images: Operand<'b>, weights: &[Operand<'b>]) -> Result<Operand<'b>> {
-    let same = Conv2d { sliding: Sliding { padding: [1; 4], ..Sliding::default() }, ..Conv2d::default() };
-    let halve = PoolOptions { window: Some([2, 2]), sliding: Sliding { strides: [2, 2], ..Sliding::default() }, ..PoolOptions::default() };
-    let x = images.conv2d(weights[0], Some(weights[1]), same)?.relu()?.max_pool2d(halve)?;
+    let same = Conv2d {
+        sliding: Sliding {
+            padding: [1; 4],
+            ..Sliding::default()
+        },
+        ..Conv2d::default()
+    };
+    let halve = PoolOptions {
+        window: Some([2, 2]),
+        sliding: Sliding {
+            strides: [2, 2],
+            ..Sliding::default()
+        },
+        ..PoolOptions::default()
+    };
+    let x = images
+        .conv2d(weights[0], Some(weights[1]), same)?
+        .relu()?
+        .max_pool2d(halve)?;
     let x = x.conv2d(weights[2], Some(weights[3]), same)?.relu()?;
     x.reduce_max([2, 3], false)?.matmul_transposed(weights[4])
 }
@@ -41,7 +59,9 @@ fn training_step() -> Result<Graph> {
     let images = builder.input("images", Type::f32([BATCH, 1, SIDE, SIDE]))?;
     let labels = builder.input("labels", Type::i32([BATCH, 1]))?;
     let states = |suffix: &str| -> Result<Vec<_>> {
-        let state = |(name, shape): &(&str, &[usize])| builder.state(&format!("{name}{suffix}"), Type::f32(*shape), Role::Plain);
+        let state = |(name, shape): &(&str, &[usize])| {
+            builder.state(&format!("{name}{suffix}"), Type::f32(*shape), Role::Plain)
+        };
         WEIGHTS.iter().map(state).collect()
     };
     let (weights, momenta) = (states("")?, states(".momentum")?);
@@ -61,7 +81,9 @@ fn training_step() -> Result<Graph> {
 fn classification(count: usize) -> Result<Graph> {
     let builder = Builder::new();
     let images = builder.input("images", Type::f32([count, 1, SIDE, SIDE]))?;
-    let weights = WEIGHTS.iter().map(|(name, shape)| builder.input(name, Type::f32(*shape)));
+    let weights = WEIGHTS
+        .iter()
+        .map(|(name, shape)| builder.input(name, Type::f32(*shape)));
     let scores = scores(images, &weights.collect::<Result<Vec<_>>>()?)?;
     builder.build([("classes", scores.arg_max(1, false, DataType::I32)?)])
 }
@@ -74,21 +96,38 @@ fn draw(rng: &mut Rng, count: usize) -> Result<[Array; 2]> {
         let [row, column] = [(); 2].map(|()| rng.usize(2..SIDE - 2));
         for pixel in 0..SIDE * SIDE {
             let (y, x) = (row.abs_diff(pixel / SIDE), column.abs_diff(pixel % SIDE));
-            let is_ink = x.max(y) <= 2 && [x * y == 0, x == y, x.max(y) == 2, x + y == 2][*class as usize];
+            let is_ink =
+                x.max(y) <= 2 && [x * y == 0, x == y, x.max(y) == 2, x + y == 2][*class as usize];
             pixels.push(f32::from(is_ink) + (rng.f32() - 0.5) * 0.6);
         }
     }
-    Ok([Array::new(&[count, 1, SIDE, SIDE], pixels)?, Array::new(&[count, 1], classes)?])
+    Ok([
+        Array::new(&[count, 1, SIDE, SIDE], pixels)?,
+        Array::new(&[count, 1], classes)?,
+    ])
 }
 
 /// Trains, and gives the share of new images that are then classified rightly.
 fn train(context: &Context) -> Result<f64> {
     let (mut rng, step) = (Rng::with_seed(0), context.build(&training_step()?)?);
-    let tensors = |ports: &[milane::Port]| ports.iter().map(|port| step.tensor_for(port)).collect::<Result<Vec<_>>>();
+    let tensors = |ports: &[milane::Port]| {
+        ports
+            .iter()
+            .map(|port| step.tensor_for(port))
+            .collect::<Result<Vec<_>>>()
+    };
     let graph = step.graph();
-    let (inputs, loss, states) = (tensors(graph.inputs())?, tensors(graph.outputs())?, tensors(graph.states())?);
+    let (inputs, loss, states) = (
+        tensors(graph.inputs())?,
+        tensors(graph.outputs())?,
+        tensors(graph.states())?,
+    );
     let states: Vec<&Tensor> = states.iter().collect();
-    for (tensor, (_, shape)) in states.iter().zip(WEIGHTS).filter(|(_, (_, shape))| shape.len() > 1) {
+    for (tensor, (_, shape)) in states
+        .iter()
+        .zip(WEIGHTS)
+        .filter(|(_, (_, shape))| shape.len() > 1)
+    {
         let bound = (6.0 / shape[1..].iter().product::<usize>() as f32).sqrt();
         let values = (0..tensor.capacity()).map(|_| (rng.f32() * 2.0 - 1.0) * bound);
         tensor.write(&values.collect::<Vec<_>>())?;
@@ -106,10 +145,18 @@ fn train(context: &Context) -> Result<f64> {
 
     let count = 500;
     let [images, labels] = draw(&mut rng, count)?;
-    let (images, classes) = (context.constant_tensor(&images)?, context.tensor(Type::i32([count]))?);
+    let (images, classes) = (
+        context.constant_tensor(&images)?,
+        context.tensor(Type::i32([count]))?,
+    );
     let inputs = [&[&images], &states[..WEIGHTS.len()]].concat();
-    context.build(&classification(count)?)?.dispatch(&inputs, &[&classes], &[])?;
-    let pairs = classes.read::<i32>()?.into_iter().zip(labels.values::<i32>()?);
+    context
+        .build(&classification(count)?)?
+        .dispatch(&inputs, &[&classes], &[])?;
+    let pairs = classes
+        .read::<i32>()?
+        .into_iter()
+        .zip(labels.values::<i32>()?);
     Ok(pairs.filter(|(class, label)| class == *label).count() as f64 / count as f64)
 }
 

@@ -2,6 +2,7 @@
 
 mod chat;
 mod completions;
+mod conformance;
 mod eval;
 mod generate;
 mod train;
@@ -14,6 +15,7 @@ pub enum Command {
     Generate(generate::Args),
     Chat(chat::Args),
     Eval(eval::Args),
+    Conformance(conformance::Args),
     Completions(completions::Args),
 }
 
@@ -24,6 +26,7 @@ impl Command {
             Self::Generate(args) => generate::run(args, shared),
             Self::Chat(args) => chat::run(args, shared),
             Self::Eval(args) => eval::run(args, shared),
+            Self::Conformance(args) => conformance::run(args, shared),
             Self::Completions(args) => completions::run(args, shared),
         }
     }

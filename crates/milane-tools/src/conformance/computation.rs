@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap};
 
-use milane::{Array, Builder, Context, Error, Graph, Operand, Result};
+use milane::{Array, Builder, Context, Device, Error, Graph, Operand, Result};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
@@ -93,7 +93,11 @@ impl Computation {
 
     /// Runs its graph, compares the outputs, and says whether no op ran on the CPU.
     pub fn check(&self, graph: &Graph, context: &Context) -> Result<bool> {
-        let executable = context.build(graph)?;
+        // A simulated Neural Engine compiles only as many programs as one process may.
+        let executable = match context.options() {
+            options if options.device == Device::AneSim => Context::new(options.clone())?.build(graph),
+            _ => context.build(graph),
+        }?;
         let inputs = graph
             .inputs()
             .iter()
@@ -110,6 +114,6 @@ impl Computation {
                 .compare(&actual, self.tolerance)
                 .map_err(|cause| Error::Operation(format!("{name:?}: {cause}")))?;
         }
-        Ok(context.options().device != milane::Device::Cpu)
+        Ok(executable.explain(&[])?.is_all_on_device())
     }
 }

@@ -127,7 +127,7 @@ fn files(path: &Path) -> Result<Vec<PathBuf>> {
         let mut paths: Vec<PathBuf> = paths.map_err(|cause| Error::in_file(folder, cause))?;
         paths.retain(|path| path.is_file() && path.extension().is_some_and(|end| end == "json"));
         paths.sort();
-        Ok(paths)
+        Ok::<_, Error>(paths)
     };
     let validation = path.join("validation");
     Ok([
