@@ -77,9 +77,9 @@ impl ChatFlags {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Sampling (by default as the model's generation_config.json says)")]
 pub struct SamplingFlags {
-    /// The most tokens to generate
-    #[arg(long, value_name = "N", default_value_t = Request::default().max_tokens)]
-    max_tokens: usize,
+    /// The most tokens to generate [default: 2048, or up to the length that a run trained on]
+    #[arg(long, value_name = "N")]
+    max_tokens: Option<usize>,
     /// Higher is more varied; 0 always takes the likeliest token
     #[arg(long, value_name = "T", visible_alias = "temp")]
     temperature: Option<f64>,

@@ -43,7 +43,8 @@ impl Progress {
             Event::Step(step) => self.show_step(step),
             Event::Validation(it) => self.line(it.step, &format!("validation loss {:.4}", it.loss)),
             Event::Checkpoint { step } => self.line(*step, "saved"),
-            Event::Sample { .. } | Event::End { .. } => self.bar.finish_and_clear(),
+            Event::Sample { .. } => {}
+            Event::End { .. } => self.bar.finish_and_clear(),
         }
     }
 

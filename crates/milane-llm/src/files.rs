@@ -36,7 +36,7 @@ pub(crate) fn read_text(path: &Path, limit: u64) -> Result<String> {
 }
 
 /// Gives the same text however it was saved: UTF-8 or UTF-16, with a byte-order mark, with CRLF.
-fn decode_text(path: &Path, bytes: Vec<u8>) -> Result<String> {
+pub(crate) fn decode_text(path: &Path, bytes: Vec<u8>) -> Result<String> {
     let mut text = match bytes.as_slice() {
         [0xff, 0xfe, rest @ ..] => decode_utf16(path, rest, u16::from_le_bytes)?,
         [0xfe, 0xff, rest @ ..] => decode_utf16(path, rest, u16::from_be_bytes)?,

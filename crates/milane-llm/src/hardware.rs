@@ -32,14 +32,15 @@ impl Hardware {
     }
 
     /// Opens the device. Work that `suits_bf16` gets it where it is the faster. On Apple silicon
-    /// it is not, since f32 products go to the matrix units.
+    /// it is not, since f32 products go to the matrix units. Apple's devices compute in f16.
     pub(crate) fn open(&self, suits_bf16: bool) -> Result<Context> {
         let mut options = self.options();
         let is_faster = Context::cpu_has_fast_bf16() && !cfg!(target_vendor = "apple");
-        let may_be_cpu = matches!(options.device, Device::Auto | Device::Cpu);
-        if self.precision.is_none() && suits_bf16 && is_faster && may_be_cpu {
-            options.precision = Precision::Bf16;
-        }
+        options.precision = self.precision.unwrap_or(match options.device {
+            Device::Auto | Device::Cpu if suits_bf16 && is_faster => Precision::Bf16,
+            Device::Auto | Device::Cpu => Precision::F32,
+            _ => Precision::F16,
+        });
         Ok(Context::new(options)?)
     }
 

@@ -8,7 +8,6 @@ use rustyline::error::ReadlineError;
 use rustyline::{Behavior, Config, DefaultEditor};
 use serde_json::json;
 
-use super::generate::announce_cut;
 use crate::flags::{ChatFlags, ModelFlags, SamplingFlags};
 use crate::{Result, Shared, interrupt, output};
 
@@ -74,7 +73,7 @@ pub fn run(args: Args, shared: &Shared) -> Result {
                     Ok(reply) if shared.json => turns.push(reply),
                     Ok(reply) => {
                         output::print("\n")?;
-                        announce_cut(&reply, &request);
+                        reply.limit.into_iter().for_each(output::note);
                     }
                     Err(error) if is_typed => output::note(format_args!("error: {error}")),
                     Err(error) => return Err(error.into()),

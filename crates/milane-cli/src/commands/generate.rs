@@ -4,7 +4,7 @@ use std::io;
 use std::ops::ControlFlow;
 use std::path::PathBuf;
 
-use milane_llm::generate::{Completion, Finish, Request};
+use milane_llm::generate::{Request, read_prompt};
 
 use crate::flags::{ChatFlags, ModelFlags, SamplingFlags};
 use crate::{Result, Shared, output};
@@ -42,7 +42,7 @@ pub struct Args {
 
 pub fn run(args: Args, shared: &Shared) -> Result {
     let text = if args.prompt == "-" {
-        io::read_to_string(io::stdin())?
+        read_prompt(io::stdin())?
     } else {
         args.prompt
     };
@@ -77,24 +77,7 @@ pub fn run(args: Args, shared: &Shared) -> Result {
         completion.save_logits(path)?;
     }
     shared.report(&completion, "")?;
-    announce_cut(&completion, &request);
+    completion.limit.into_iter().for_each(output::note);
     output::note(completion.speed());
     Ok(())
-}
-
-/// Says why the text ended, unless the model ended it.
-pub fn announce_cut(completion: &Completion, request: &Request) {
-    let (read, written) = (completion.prompt_ids.len(), completion.ids.len());
-    match completion.finish_reason {
-        Finish::Length if written == request.max_tokens => {
-            output::note(format_args!("[stopped at --max-tokens {written}]"));
-        }
-        Finish::Length => {
-            output::note(format_args!(
-                "[stopped at the end of the model's context, {} tokens]",
-                read + written
-            ));
-        }
-        Finish::Stop | Finish::Cancelled => {}
-    }
 }

@@ -86,7 +86,7 @@ pub struct Args {
     /// Steps between checkpoints; 0 saves only at the end [default: every ten minutes]
     #[arg(long, value_name = "STEPS", help_heading = "Running")]
     save_every: Option<usize>,
-    /// Steps between validations; 0 trains on all the data [default: ten times a run]
+    /// Steps between validations; 0 for none [default: ten times a run]
     #[arg(long, value_name = "STEPS", help_heading = "Running")]
     eval_every: Option<usize>,
     /// Save and stop after this step, to resume later

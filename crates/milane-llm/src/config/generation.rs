@@ -23,6 +23,8 @@ pub struct GenerationConfig {
     pub min_p: Option<f64>,
     /// The penalty on tokens that have already appeared; 1 is none.
     pub repetition_penalty: Option<f64>,
+    /// The length of prompt and new text together at which to stop, unless the user asks for more.
+    pub max_length: Option<usize>,
     /// Tokens that end generation.
     pub eos: Vec<u32>,
 }
@@ -44,6 +46,7 @@ impl GenerationConfig {
             top_p: fields.get("top_p")?,
             min_p: fields.get("min_p")?,
             repetition_penalty: fields.get("repetition_penalty")?,
+            max_length: fields.get("max_length")?,
             eos: fields.ids("eos_token_id")?,
         })
     }
@@ -57,6 +60,7 @@ impl GenerationConfig {
             ("top_p", json!(self.top_p)),
             ("min_p", json!(self.min_p)),
             ("repetition_penalty", json!(self.repetition_penalty)),
+            ("max_length", json!(self.max_length)),
             ("eos_token_id", ids_to_json(&self.eos)),
         ]
         .into_iter()

@@ -42,8 +42,12 @@ impl Chat {
         on_text: impl FnMut(&str) -> ControlFlow<()>,
     ) -> Result<Completion> {
         let mut messages = [&self.messages[..], &[Message::user(text)]].concat();
-        let context = self.generator.context;
-        let longest = context - request.max_tokens.min(context / ROOM_SHARE);
+        let context = self.generator.config().context;
+        let longest = context
+            - request
+                .max_tokens
+                .unwrap_or(usize::MAX)
+                .min(context / ROOM_SHARE);
         let prompt = loop {
             let prompt = self
                 .generator

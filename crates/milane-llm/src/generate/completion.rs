@@ -1,6 +1,8 @@
 //! What to generate, and what came of it.
 
+use std::fmt;
 use std::path::Path;
+use std::time::Duration;
 
 use serde::Serialize;
 
@@ -9,10 +11,10 @@ use crate::error::Result;
 use crate::weights::{self, Dtype, Entry, Stored};
 
 /// How to continue a prompt.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Request {
-    /// The most tokens to generate; by default 2,048.
-    pub max_tokens: usize,
+    /// The most tokens to generate; by default 2,048, or up to the model's usual length.
+    pub max_tokens: Option<usize>,
     /// Generation ends before any of these texts.
     pub stop: Vec<String>,
     /// Goes on past the model's end tokens.
@@ -23,14 +25,39 @@ pub struct Request {
     pub sampling: Sampling,
 }
 
-impl Default for Request {
-    fn default() -> Self {
-        Self {
-            max_tokens: 2048,
-            stop: Vec::new(),
-            ignore_eos: false,
-            keep_logits: false,
-            sampling: Sampling::default(),
+/// What ended a text that the model would have continued. It displays as a note for people.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Limit {
+    /// This many new tokens.
+    MaxTokens(usize),
+    /// The `max_length` of `generation_config.json`, which a run sets to the length that it trains on.
+    UsualLength(usize),
+    /// The model's context.
+    Context(usize),
+}
+
+impl Limit {
+    /// The new tokens that it allows after a prompt of this length.
+    pub(super) fn tokens(self, prompt: usize) -> usize {
+        match self {
+            Self::MaxTokens(tokens) => tokens,
+            Self::UsualLength(length) | Self::Context(length) => length.saturating_sub(prompt),
+        }
+    }
+}
+
+impl fmt::Display for Limit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::MaxTokens(tokens) => write!(f, "[stopped at --max-tokens {tokens}]"),
+            Self::UsualLength(length) => write!(
+                f,
+                "[stopped at the model's usual length, {length} tokens; --max-tokens goes further]"
+            ),
+            Self::Context(length) => write!(
+                f,
+                "[stopped at the end of the model's context, {length} tokens]"
+            ),
         }
     }
 }
@@ -41,7 +68,7 @@ impl Default for Request {
 pub enum Finish {
     /// At an end token or a stop string.
     Stop,
-    /// At [`Request::max_tokens`], or at the end of the model's context.
+    /// At a [`Limit`].
     #[default]
     Length,
     /// The caller broke off.
@@ -59,6 +86,9 @@ pub struct Completion {
     pub ids: Vec<u32>,
     /// Why it ended.
     pub finish_reason: Finish,
+    /// The limit that it met, if that is why.
+    #[serde(skip)]
+    pub limit: Option<Limit>,
     /// How many of the prompt's tokens were already in the cache.
     pub cached_tokens: usize,
     /// The time to read the rest of the prompt and choose the first token.
@@ -73,6 +103,17 @@ pub struct Completion {
 }
 
 impl Completion {
+    /// Adds the time of work that followed `made` new tokens.
+    pub(super) fn count_time(&mut self, made: usize, time: Duration) {
+        let total = if made == 0 {
+            &mut self.prefill_ms
+        } else {
+            &mut self.decode_ms
+        };
+        *total += time.as_secs_f64() * 1e3;
+        self.decode_tokens = made;
+    }
+
     /// Writes [`Self::logits`] to a safetensors file, as `logits[tokens, vocabulary]`.
     pub fn save_logits(&self, path: &Path) -> Result<()> {
         let shape = vec![self.logits.len(), self.logits.first().map_or(0, Vec::len)];

@@ -18,28 +18,57 @@
 mod chat;
 mod completion;
 mod decoder;
+mod graphs;
+mod runner;
 mod sampling;
 mod stop;
 mod stream;
 
+use std::io::Read;
 use std::ops::ControlFlow;
+use std::path::Path;
 use std::time::Instant;
 use std::{panic, thread};
 
+use milane::Context;
+
 pub use chat::Chat;
-pub use completion::{Completion, Finish, Request};
+pub use completion::{Completion, Finish, Limit, Request};
 use decoder::Decoder;
+pub(crate) use runner::Runner;
 use sampling::Sampler;
 pub use sampling::Sampling;
 use stream::TextStream;
 
 use crate::chat::{ChatOptions, ChatTemplate, Message};
-use crate::config::GenerationConfig;
-use crate::error::{Error, Result};
+use crate::config::{Config, GenerationConfig};
+use crate::error::{At, Error, Result};
+use crate::files;
 use crate::loading::{self, Loading};
 use crate::model::Values;
 use crate::source::Source;
 use crate::tokenizer::Tokenizer;
+
+/// The most tokens that are generated unless the user asks for more.
+const USUAL_TOKENS: usize = 2048;
+const MAX_PROMPT_BYTES: u64 = 64 << 20;
+
+/// Reads a prompt as a text file is read: in UTF-8 or UTF-16, with any line ends.
+pub fn read_prompt(reader: impl Read) -> Result<String> {
+    let (name, mut bytes) = (Path::new("the prompt"), Vec::new());
+    if reader
+        .take(MAX_PROMPT_BYTES + 1)
+        .read_to_end(&mut bytes)
+        .at(name)? as u64
+        > MAX_PROMPT_BYTES
+    {
+        return Err(Error::file(
+            name,
+            format!("is over the limit of {MAX_PROMPT_BYTES} bytes"),
+        ));
+    }
+    files::decode_text(name, bytes)
+}
 
 /// A model on a device, ready to continue prompts. A prompt that begins as the last one did costs
 /// only its new tokens.
@@ -53,48 +82,51 @@ pub struct Generator {
     stop_ids: Vec<u32>,
     /// What an empty prompt becomes.
     first_id: u32,
-    vocab: usize,
-    context: usize,
 }
 
 impl Generator {
     /// Stages the weights, and meanwhile reads the tokenizer.
     pub fn new(source: &Source, loading: &Loading) -> Result<Self> {
-        let config = &source.config;
-        let read_text_side = || -> Result<_> {
-            let tokenizer = loading::tokenizer(source, loading.tokenizer.as_deref())?;
-            let stated = || [&config.eos[..], &source.generation.eos].concat();
-            Ok((
-                tokenizer
-                    .as_ref()
-                    .map_or_else(stated, |it| source.stop_ids(it)),
-                tokenizer,
-            ))
-        };
         let stage = || {
             let (context, model, staging) = loading.plan(source)?;
-            Decoder::new(&context, &Values::new(&model, source), staging)
+            Runner::new(&context, &Values::new(&model, source), staging)
         };
-        let (decoder, text_side) = thread::scope(|scope| {
-            let reader = scope.spawn(read_text_side);
+        let read_tokenizer = || loading::tokenizer(source, loading.tokenizer.as_deref());
+        let (runner, tokenizer) = thread::scope(|scope| {
+            let reader = scope.spawn(read_tokenizer);
             (
                 stage(),
                 reader.join().unwrap_or_else(|it| panic::resume_unwind(it)),
             )
         });
-        let (decoder, (stop_ids, tokenizer)) = (decoder?, text_side?);
+        Ok(Self::over(runner?, source, tokenizer?))
+    }
+
+    pub(crate) fn over(runner: Runner, source: &Source, tokenizer: Option<Tokenizer>) -> Self {
+        let config = runner.config();
+        let stated = || [&config.eos[..], &source.generation.eos].concat();
         let boundary = tokenizer.as_ref().and_then(|it| it.bos().or(it.eos()));
-        Ok(Self {
-            decoder,
+        Self {
             name: source.name.clone(),
-            tokenizer,
             generation: source.generation.clone(),
             chat: source.chat.clone(),
-            stop_ids,
+            stop_ids: tokenizer
+                .as_ref()
+                .map_or_else(stated, |it| source.stop_ids(it)),
             first_id: boundary.or(config.bos).unwrap_or(0),
-            vocab: config.vocab,
-            context: config.context,
-        })
+            tokenizer,
+            decoder: Decoder::new(runner),
+        }
+    }
+
+    /// The device that it runs on.
+    pub fn context(&self) -> &Context {
+        self.decoder.runner().context()
+    }
+
+    /// The model's shape.
+    pub fn config(&self) -> &Config {
+        self.decoder.runner().config()
     }
 
     /// Whether the model is meant to be asked rather than continued.
@@ -126,8 +158,8 @@ impl Generator {
             .encode(&self.template()?.prompt(&[Message::user(text)], &options)?)
     }
 
-    /// Continues `prompt`. After each token `on_text` gets the new text, which is whole UTF-8 and
-    /// may be empty, and can break off.
+    /// Continues `prompt`. After each token, and each chunk of a long prompt, `on_text` gets the new
+    /// text, which is whole UTF-8 and may be empty, and can break off.
     pub fn generate(
         &mut self,
         prompt: &[u32],
@@ -135,6 +167,7 @@ impl Generator {
         mut on_text: impl FnMut(&str) -> ControlFlow<()>,
     ) -> Result<Completion> {
         self.check(prompt)?;
+        let limit = self.limit(prompt.len(), request.max_tokens);
         let mut sampler = Sampler::new(&request.sampling, &self.generation)?;
         let mut stream = TextStream::new(self.tokenizer.as_ref(), prompt, &request.stop)?;
         let mut done = Completion {
@@ -142,50 +175,76 @@ impl Generator {
             ..Completion::default()
         };
         let mut ids = prompt.to_vec();
-        for index in 0..request.max_tokens.min(self.context - prompt.len()) {
-            let began = Instant::now();
-            let logits = self.decoder.logits(&ids)?;
-            done.logits
-                .extend(request.keep_logits.then(|| logits.to_vec()));
-            let id = sampler.sample(logits, &ids)?;
-            *if index == 0 {
-                &mut done.prefill_ms
-            } else {
-                &mut done.decode_ms
-            } += began.elapsed().as_secs_f64() * 1e3;
-            done.decode_tokens = index;
-            if self.stop_ids.contains(&id) && !request.ignore_eos {
-                done.finish_reason = Finish::Stop;
-                break;
+        let mut finish_reason = loop {
+            let (made, began) = (ids.len() - prompt.len(), Instant::now());
+            if made >= limit.tokens(prompt.len()) {
+                break Finish::Length;
             }
-            ids.push(id);
-            if on_text(stream.push(id)).is_break() {
-                done.finish_reason = Finish::Cancelled;
-                break;
+            let id = self.decoder.advance(&ids)?.map(|logits| {
+                done.logits
+                    .extend(request.keep_logits.then(|| logits.to_vec()));
+                sampler.sample(logits, &ids)
+            });
+            done.count_time(made, began.elapsed());
+            let text = match id.transpose()? {
+                Some(id) if self.stop_ids.contains(&id) && !request.ignore_eos => {
+                    break Finish::Stop;
+                }
+                Some(id) => {
+                    ids.push(id);
+                    stream.push(id)
+                }
+                None => "",
+            };
+            if on_text(text).is_break() {
+                break Finish::Cancelled;
             }
             if stream.has_stopped() {
-                done.finish_reason = Finish::Stop;
-                break;
+                break Finish::Stop;
             }
-        }
-        if done.finish_reason != Finish::Cancelled {
+        };
+        if finish_reason != Finish::Cancelled {
             let _ = on_text(stream.finish());
+            if stream.has_stopped() {
+                finish_reason = Finish::Stop;
+            }
         }
         Ok(Completion {
             text: stream.into_text(),
             ids: ids.split_off(prompt.len()),
             prompt_ids: ids,
+            finish_reason,
+            limit: (finish_reason == Finish::Length).then_some(limit),
             ..done
         })
     }
 
+    /// How many tokens follow a prompt of this length, at most, unless a request says.
+    pub(crate) fn usual_tokens(&self, prompt: usize) -> usize {
+        self.limit(prompt, None).tokens(prompt)
+    }
+
+    /// The first limit that the text after a prompt of this length meets.
+    fn limit(&self, prompt: usize, asked: Option<usize>) -> Limit {
+        let usual = self
+            .generation
+            .max_length
+            .filter(|&it| asked.is_none() && it > prompt);
+        let others = [Limit::Context(self.config().context)]
+            .into_iter()
+            .chain(usual.map(Limit::UsualLength));
+        others.fold(Limit::MaxTokens(asked.unwrap_or(USUAL_TOKENS)), |a, b| {
+            std::cmp::min_by_key(a, b, |it| it.tokens(prompt))
+        })
+    }
+
     fn check(&self, prompt: &[u32]) -> Result<()> {
-        let (length, context, vocab) = (prompt.len(), self.context, self.vocab);
+        let (length, &Config { context, vocab, .. }) = (prompt.len(), self.config());
         let cause = match prompt.iter().find(|&&id| id as usize >= vocab) {
             Some(id) => format!("the prompt has token {id}, but the model's vocabulary is {vocab}"),
             None if length == 0 => "the prompt has no tokens".to_owned(),
             None if length >= context => format!(
-                "the prompt has {length} tokens, which leaves no room in the model's context of {context}"
+                "the prompt has {length} tokens, which leaves no room in the model's context of {context}; shorten it"
             ),
             None => return Ok(()),
         };

@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use milane::ops::{Attention, AttentionMask};
 use milane::{Builder, DataType, Operand, Result, Role, Type, Update};
 
-use super::{Model, Slot, Staging, layer_port};
+use super::{Constants, Model, Slot, Staging, layer_port};
 use crate::config::{Linear, Norm, Parameter};
 
 /// The ports that are not weights.
@@ -48,6 +48,7 @@ pub(crate) struct Blocks<'a, 'b> {
     window: Window,
     /// The layer that ports count from.
     first: usize,
+    constants: Option<&'a Constants>,
     inputs: RefCell<Vec<(String, Operand<'b>)>>,
     trained: RefCell<Vec<(String, Operand<'b>)>>,
 }
@@ -60,6 +61,7 @@ impl<'a, 'b> Blocks<'a, 'b> {
             staging,
             window,
             first: 0,
+            constants: None,
             inputs: RefCell::default(),
             trained: RefCell::default(),
         }
@@ -68,6 +70,11 @@ impl<'a, 'b> Blocks<'a, 'b> {
     /// For a graph whose first layer is `first`.
     pub fn starting_at(self, first: usize) -> Self {
         Self { first, ..self }
+    }
+
+    /// For a graph that holds its weights, where they are given.
+    pub fn with_constants(self, constants: Option<&'a Constants>) -> Self {
+        Self { constants, ..self }
     }
 
     /// The weights asked for so far that training changes, with their ports' names.
@@ -206,6 +213,9 @@ impl<'a, 'b> Blocks<'a, 'b> {
     }
 
     fn weight(&self, slot: Slot) -> Result<Operand<'b>> {
+        if let Some(constants) = self.constants {
+            return self.builder.constant(constants[&slot].clone());
+        }
         self.parameter(
             slot,
             Type::f32(self.model.shape(slot)),

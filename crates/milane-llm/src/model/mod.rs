@@ -13,7 +13,7 @@ mod tensors;
 pub(crate) use blocks::{Blocks, Window, port};
 pub(crate) use rotary::Rotary;
 pub(crate) use slot::{Slot, in_layer, layer_port, master_name};
-pub(crate) use staging::{Staging, Values, array};
+pub(crate) use staging::{Constants, Staging, Values, array};
 pub(crate) use tensors::{Call, Program, Tensors};
 
 use crate::adapter::Lora;

@@ -1,11 +1,16 @@
 //! Where a model's weights come from, and the form that they take on the device.
 
+use std::collections::HashMap;
+
 use milane::{Array, DataType, Format, Precision, Role, Type};
 
 use super::{Model, Slot, Tensors, master_name};
 use crate::error::Result;
 use crate::source::Source;
 use crate::weights::{Dtype, Stored, Weights};
+
+/// Weights in f32 that are part of a graph. All the graphs of a model share them.
+pub(crate) type Constants = HashMap<Slot, Array>;
 
 /// The values of a model's tensors: those of its files, or random ones where it has none.
 pub(crate) struct Values<'a> {
@@ -61,6 +66,22 @@ impl<'a> Values<'a> {
             // A random model that is only run stands in for a published one, whatever the seed.
             (None, None) => Ok(self.model.initial(slot, 0).convert(Dtype::Bf16)),
         }
+    }
+
+    /// Every weight that a product or a norm reads.
+    pub fn constants(&self) -> Result<Constants> {
+        let widened = |slot| {
+            let stored = self.get(slot)?;
+            let array = Array::new(&stored.shape, stored.to_f32())?;
+            stored.release();
+            Ok((slot, array))
+        };
+        self.model
+            .slots()
+            .into_iter()
+            .filter(|&slot| self.model.is_staged(slot))
+            .map(widened)
+            .collect()
     }
 
     /// The type that the base model's matrices come in.
@@ -148,8 +169,7 @@ impl Staging {
             .fold(0, u64::saturating_add)
     }
 
-    /// Puts every weight on the device, one at a time. Only a trained one gets an f32 master. A
-    /// frozen embedding's table stays in its file, of which only the rows looked up are read.
+    /// Puts every weight on the device, one at a time. Only a trained one gets an f32 master.
     pub fn load(self, values: &Values, tensors: &mut Tensors) -> Result<()> {
         let model = values.model;
         for slot in model.slots() {
@@ -161,7 +181,7 @@ impl Staging {
                 role.map_or(Ok(()), |role| tensors.add_variable(&name, &array, role))?;
             } else {
                 if slot == Slot::EMBEDDING {
-                    tensors.add_constant(&master_name(&name), &array, self.table, Role::Plain)?;
+                    self.add_table(&array, tensors)?;
                 }
                 role.map_or(Ok(()), |role| {
                     tensors.add_constant(&name, &array, DataType::F32, role)
@@ -170,6 +190,21 @@ impl Staging {
             stored.release();
         }
         Ok(())
+    }
+
+    /// Loads only the embedding's table, for graphs that hold the other weights themselves.
+    pub fn load_table(self, values: &Values, tensors: &mut Tensors) -> Result<()> {
+        self.add_table(&array(&values.get(Slot::EMBEDDING)?)?, tensors)
+    }
+
+    /// A frozen table stays in its file, of which only the rows looked up are read.
+    fn add_table(self, table: &Array, tensors: &mut Tensors) -> Result<()> {
+        tensors.add_constant(
+            &master_name(&Slot::EMBEDDING.name()),
+            table,
+            self.table,
+            Role::Plain,
+        )
     }
 }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use milane::{Array, Context, DataType, Element, Executable, Graph, Port, Role, Tensor, Type};
 
+use super::{Model, Slot, master_name};
 use crate::error::Result;
 
 /// A compiled graph, which several calls may share.
@@ -37,6 +38,20 @@ impl Tensors {
         Self {
             context: context.clone(),
             named: HashMap::new(),
+        }
+    }
+
+    /// Only the tensors that hold `model`'s weights, shared with these.
+    pub fn weights_of(&self, model: &Model) -> Self {
+        let names = model
+            .slots()
+            .into_iter()
+            .map(Slot::name)
+            .chain([master_name(&Slot::EMBEDDING.name())]);
+        let named = names.filter_map(|name| self.named.get(&name).cloned().map(|it| (name, it)));
+        Self {
+            context: self.context.clone(),
+            named: named.collect(),
         }
     }
 

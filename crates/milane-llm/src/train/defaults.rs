@@ -80,12 +80,14 @@ impl Hyper {
     }
 }
 
-/// How a model trained from scratch is sampled. A small one repeats itself when greedy.
-pub(super) fn generation(config: &Config) -> GenerationConfig {
+/// How a model trained from scratch is sampled. A small one repeats itself when greedy, and any
+/// writes nonsense beyond the `seq` that it was trained on.
+pub(super) fn generation(config: &Config, seq: usize) -> GenerationConfig {
     GenerationConfig {
         do_sample: Some(true),
         temperature: Some(0.8),
         top_k: Some(50),
+        max_length: Some(seq),
         eos: config.eos.clone(),
         ..GenerationConfig::default()
     }

@@ -22,7 +22,7 @@ pub enum Event {
         /// Steps done.
         step: usize,
     },
-    /// The trained model continued a prompt.
+    /// The model continued a prompt: at the end, and after each validation if that costs little.
     Sample {
         /// Steps done.
         step: usize,

@@ -12,6 +12,9 @@ use crate::{hardware, memory};
 
 /// Rows are packed into lines of up to this many tokens, or of the longest row.
 const LINE_TOKENS: usize = 1024;
+/// A larger micro-batch takes more memory and is no faster. With no gradients of the model's own
+/// to sum, a line is enough.
+const AMPLE_TOKENS: usize = 4096;
 /// A packed line's length is a multiple of this.
 const GRANULE: usize = 16;
 /// The process, the tokenizer and the data, roughly.
@@ -108,8 +111,15 @@ impl Demand<'_> {
             advice,
         )?;
 
+        let ample = if self.model.lora.is_some() {
+            LINE_TOKENS
+        } else {
+            AMPLE_TOKENS
+        };
+        let least = self.batch.div_ceil((ample / self.dataset.longest()).max(1));
+        let least = if self.dataset.has_rows() { 1 } else { least };
         let divisors = || {
-            (1..=self.batch)
+            (least..=self.batch)
                 .filter(|&it| self.batch.is_multiple_of(it))
                 .collect()
         };
@@ -174,7 +184,7 @@ impl Demand<'_> {
         let is_narrow = self.context.options().precision != Precision::F32
             || hardware::wants_few_shapes(self.context);
         let width = |role| {
-            if role == Role::Activation && is_narrow {
+            if role == Role::Saved && is_narrow {
                 2
             } else {
                 4

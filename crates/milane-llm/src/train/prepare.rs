@@ -126,6 +126,11 @@ impl Draft {
         let progress = checkpoint.map_or(first, |it| it.progress);
         recipe.lr = recipe.lr.or(imported.map(|it| it.lr.into()));
         let hyper = Hyper::resolve(&mut recipe, subject.kind(), &model.config);
+        Settings {
+            recipe: recipe.clone(),
+            ..settings.clone()
+        }
+        .validate()?;
         let steps = settings
             .steps
             .unwrap_or(first.step + defaults::steps(dataset.rows_per_pass(), hyper.rows()));
@@ -137,10 +142,11 @@ impl Draft {
         }
         let warmup = *recipe
             .warmup
-            .get_or_insert(defaults::warmup(steps - first.step));
-        let schedule = earlier.map_or(Schedule::new(hyper.lr, warmup, steps), |it| {
-            it.schedule.extended(progress.step, steps)
-        });
+            .get_or_insert(imported.map_or(defaults::warmup(steps), |_| 0));
+        let schedule = earlier.map_or(
+            Schedule::new(hyper.lr, warmup, steps).after(first.step),
+            |it| it.schedule.extended(progress.step, steps),
+        );
 
         let values = Values::new(model, &subject.source).for_training(hyper.seed);
         let staging = Staging::new(&values, context.options().precision, None)?;

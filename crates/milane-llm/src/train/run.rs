@@ -9,7 +9,7 @@ use super::defaults::{Hyper, Kind};
 use super::events::{Event, Outcome, Start, Step, Validation};
 use super::folder::{BEST, RunFolder};
 use super::record::Record;
-use super::sample::sample;
+
 use super::subject::Subject;
 use super::summary::Summary;
 use super::trainer::Trainer;
@@ -65,50 +65,49 @@ impl Run {
             listener: &mut listener,
             paces: Vec::new(),
         };
-        let outcome = self.train_and_save(caller);
-        let Self {
-            mut folder,
-            subject,
-            record,
-            trainer,
-            progress,
-            start,
-            ..
-        } = self;
-        // The sample loads the model again, in the memory that this frees.
-        drop(trainer);
-        let (step, mut text) = (progress.step, None);
-        if let Ok(Outcome::Finished) = outcome {
-            match sample(folder.path(), &subject, &record, stop) {
-                Ok(None) => {}
-                Ok(Some([prompt, added])) => {
-                    text = Some(format!("{prompt}{added}"));
-                    caller.tell(
-                        &mut folder,
-                        Event::Sample {
-                            step,
-                            prompt,
-                            text: added,
-                        },
-                    )?;
-                }
-                Err(error) => log::warn!("there is no sample: {error}"),
+        let outcome = self
+            .train_and_save(caller)
+            .map_err(|error| self.with_advice(error));
+        let mut sample = None;
+        if let Ok(Outcome::Finished) = outcome
+            && let Some(event) = self.sample(stop)
+        {
+            if let Event::Sample { prompt, text, .. } = &event {
+                sample = Some(format!("{prompt}{text}"));
             }
+            caller.tell(&mut self.folder, event)?;
         }
-        let error = outcome.as_ref().err().map(Error::to_string);
         let end = Event::End {
-            step,
+            step: self.progress.step,
             outcome: *outcome.as_ref().unwrap_or(&Outcome::Failed),
-            error,
+            error: outcome.as_ref().err().map(Error::to_string),
         };
-        let told = caller.tell(&mut folder, end);
+        let told = caller.tell(&mut self.folder, end);
+        let outcome = outcome.and_then(|it| told.map(|()| it))?;
         Ok(Summary::new(
-            start,
-            progress,
-            outcome.and_then(|it| told.map(|()| it))?,
+            self.start,
+            self.progress,
+            outcome,
             &mut caller.paces,
-            text,
+            sample,
         ))
+    }
+
+    /// Adds what is left of the run to an error that the user can mend.
+    fn with_advice(&self, error: Error) -> Error {
+        let (kept, out) = (self.kept(), self.folder.path().display());
+        match error {
+            Error::Io { .. } | Error::Device(_) => Error::Invalid(format!(
+                "{error}; {kept}. Once that is mended: milane train --resume --out {out}"
+            )),
+            other => other,
+        }
+    }
+
+    fn kept(&self) -> String {
+        self.saved_step.map_or("nothing was saved".into(), |it| {
+            format!("the checkpoint of step {it} is kept")
+        })
     }
 
     fn train_and_save(&mut self, caller: &mut Caller) -> Result<Outcome> {
@@ -200,6 +199,12 @@ impl Run {
         if step > 0 && self.progress.best.is_none_or(|best| loss < best.loss) {
             self.save_best(validation)?;
         }
+        if step < steps
+            && self.affords_sample_every(every)
+            && let Some(sample) = self.sample(caller.stop)
+        {
+            caller.tell(&mut self.folder, sample)?;
+        }
         Ok(true)
     }
 
@@ -237,9 +242,7 @@ impl Run {
         if self.progress.step == 0 {
             return Err(Error::not_finite(what));
         }
-        let kept = self.saved_step.map_or("nothing was saved".into(), |it| {
-            format!("the checkpoint of step {it} is kept")
-        });
+        let kept = self.kept();
         Err(Error::Invalid(format!(
             "the {what} is {value} at step {step}, so the run has diverged; {kept}. Try a lower --lr than {:e}",
             self.hyper.lr

@@ -27,6 +27,14 @@ impl Schedule {
         }
     }
 
+    /// The schedule for weights that another trainer has made `done` steps on.
+    pub fn after(self, done: usize) -> Self {
+        Self {
+            crest: (self.crest.0.max(done), self.peak),
+            ..self
+        }
+    }
+
     pub fn steps(&self) -> usize {
         self.steps
     }

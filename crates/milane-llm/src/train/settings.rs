@@ -82,14 +82,14 @@ pub struct Conduct {
     pub recompute: Option<bool>,
     /// Steps between checkpoints, or 0 for one only at the end; by default every ten minutes.
     pub save_every: Option<usize>,
-    /// Steps between validations, or 0 to hold nothing out; by default ten times a run.
+    /// Steps between validations, or 0 for none; by default ten times a run.
     pub eval_every: Option<usize>,
     /// The length of the sample at the end, or 0 for none.
     pub sample_tokens: Option<usize>,
 }
 
 /// The most tokens in a step.
-const MAX_STEP_TOKENS: usize = 1 << 26;
+const MAX_STEP_TOKENS: usize = 1 << 24;
 const MAX_RANK: usize = 4096;
 
 impl Settings {

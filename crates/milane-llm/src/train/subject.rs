@@ -48,8 +48,9 @@ impl Subject {
             if let Some(tokenizer) = &tokenizer {
                 (config.bos, config.eos) = (tokenizer.bos(), Vec::from_iter(tokenizer.eos()));
             }
-            source.generation = defaults::generation(&config);
+            source.generation = defaults::generation(&config, seq);
         }
+        source.generation.max_length = source.generation.max_length.map(|it| it.max(seq));
         config.validate()?;
         recipe.chat = recipe.chat.clone().or(&source.chat);
         source.chat = recipe.chat.clone();
@@ -112,17 +113,17 @@ impl Subject {
     }
 }
 
-/// A preset's context is what it is trained on, since it would write nonsense beyond.
+/// The model's context, which training all of it can lengthen.
 fn context(source: &Source, seq: usize, is_lora: bool) -> Result<usize> {
     let stated = source.config.context;
-    if Config::preset(&source.name).is_some() && !is_lora {
-        return Ok(seq);
-    }
+
     if seq > stated {
         if is_lora {
             return Err(Error::beyond_context(seq, stated));
         }
-        log::warn!("--seq {seq} lengthens the model's context, which was {stated} tokens");
+        if source.weights.is_some() {
+            log::warn!("--seq {seq} lengthens the model's context, which was {stated} tokens");
+        }
     }
     Ok(stated.max(seq))
 }

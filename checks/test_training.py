@@ -1,0 +1,153 @@
+"""Training against PyTorch, transformers and PEFT, from the same weights and batches."""
+
+import peft
+import pytest
+import small_models as small
+import torch
+import transformers
+from safetensors.torch import load_file
+
+F32 = ["--device", "cpu", "--precision", "f32"]
+QUIET = ["--sample-tokens", 0]
+CHATS = [
+    ["Hi", "Hello there."],
+    ["Name a colour.", "Red", "Another?", "Blue, or green."],
+    ["é私🙂", "A much longer answer than the others, so that rows weigh differently."],
+]
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def our_gradients(milane, out, *flags):
+    """After one step with no clipping, the first moment is a tenth of the gradient."""
+    milane("train", "--out", out, "--steps", 1, "--clip", 0, *F32, *QUIET, *flags)
+    state = load_file(out / "run.state")
+    moments = {name: it for name, it in state.items() if name.endswith(".exp_avg")}
+    return {name.removesuffix(".exp_avg"): 10 * it for name, it in moments.items()}
+
+
+def two_windows(path, seq):
+    """A file with one token more than a window has two, and a batch of two takes both."""
+    ids = small.save_tokens(path, seq + 2)
+    flags = ["--data", path, "--seq", seq, "--eval-every", 0]
+    return [(ids[:-1], ids[:-1]), (ids[1:], ids[1:])], flags
+
+
+def random_adapter(model, folder, **settings):
+    settings = {"r": 4, "lora_alpha": 12, "target_modules": "all-linear"} | settings
+    model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **settings))
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            parameter.data = 0.02 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    return model
+
+
+def assert_same_steps(run, expected):
+    steps = small.events(run, "step")
+    assert [it["step"] for it in steps] == list(range(1, len(expected) + 1))
+    for ours, theirs in zip(steps, expected, strict=True):
+        assert {key: ours[key] for key in theirs} == pytest.approx(theirs, rel=small.TOLERANCE)
+
+
+@pytest.mark.parametrize("family", small.FAMILIES)
+def test_every_gradient(milane, tmp_path, family):
+    model = small.save_model(tmp_path / "base", family)
+    rows, data = two_windows(tmp_path / "data.bin", 67)
+    ours = our_gradients(milane, tmp_path / "run", "--model", tmp_path / "base", *data, "--batch", 2)
+    small.assert_all_close(ours, small.gradients(model, rows))
+
+
+@pytest.mark.parametrize(
+    ("family", "split"),
+    [("llama", ["--batch", 2]), ("qwen3", ["--batch", 1, "--accum", 2, "--recompute"])],
+)
+def test_ten_steps(milane, tmp_path, family, split):
+    model, run = small.save_model(tmp_path / "base", family), tmp_path / "run"
+    rows, data = two_windows(tmp_path / "data.bin", 48)
+    recipe = ["--steps", 10, "--lr", 3e-3, "--warmup", 3, "--weight-decay", 0.1]
+    milane("train", "--model", tmp_path / "base", "--out", run, *data, *split, *recipe, *F32)
+    assert_same_steps(run, small.train(model, [rows] * 10, 3e-3, 3, 0.1))
+    small.assert_all_close(small.load_model(run).state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize("split", [["--batch", 3], ["--batch", 1, "--accum", 3]])
+def test_packed_chats_give_the_mean_over_target_tokens(milane, tmp_path, split):
+    model, run = small.save_model(tmp_path / "base", "qwen3"), tmp_path / "run"
+    rows = small.save_chats(tmp_path / "chat.jsonl", CHATS, small.byte_tokenizer())
+    flags = ["--model", tmp_path / "base", "--data", tmp_path / "chat.jsonl"]
+    small.assert_all_close(our_gradients(milane, run, *flags, *split), small.gradients(model, rows))
+    loss = pytest.approx(small.mean_loss(model, rows).item(), rel=small.TOLERANCE)
+    assert small.events(run, "step")[0]["loss"] == loss
+    assert milane("eval", *flags, *F32)["loss"] == loss
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "flags"),
+    [
+        ("llama3", {}, []),
+        ("qwen2", {"use_rslora": True}, ["--recompute"]),
+        ("qwen3", {"target_modules": ["q_proj", "down_proj"], "layers_to_transform": [1]}, []),
+    ],
+)
+def test_lora_gradients_of_an_adapter_from_peft(milane, tmp_path, family, settings, flags):
+    small.save_model(tmp_path / "base", family)
+    model = random_adapter(small.load_model(tmp_path / "base"), tmp_path / "adapter", **settings)
+    rows = small.save_chats(tmp_path / "chat.jsonl", CHATS, small.byte_tokenizer())
+    data = ["--data", tmp_path / "chat.jsonl", "--batch", 3]
+    ours = our_gradients(milane, tmp_path / "run", "--model", tmp_path / "adapter", *data, *flags)
+    small.assert_all_close(ours, small.gradients(model, rows))
+
+
+def test_ten_lora_steps_and_peft_loads_the_run(milane, tmp_path):
+    base, run = tmp_path / "base", tmp_path / "run"
+    small.save_model(base, "qwen3")
+    frozen = (base / "model.safetensors").read_bytes()
+    rows = small.save_chats(tmp_path / "chat.jsonl", CHATS, small.byte_tokenizer())
+    flags = ["--model", base, "--data", tmp_path / "chat.jsonl", "--batch", 3, "--lora", 4]
+    flags += ["--steps", 10, "--lr", 3e-3, "--warmup", 2]
+    milane("train", *flags, "--out", run, "--stop-after", 0, *F32)
+    model = peft.PeftModel.from_pretrained(small.load_model(base), run, is_trainable=True)
+    milane("train", "--resume", "--out", run)
+    assert_same_steps(run, small.train(model, [rows] * 10, 3e-3, 2, 0.0))
+
+    logits = tmp_path / "logits.safetensors"
+    ids = milane("generate", "--model", run, "--max-tokens", 1, "--logits", logits)["prompt_ids"]
+    loaded = peft.AutoPeftModelForCausalLM.from_pretrained(run)
+    expected = loaded(torch.tensor([ids])).logits[0, -1:]
+    assert small.distance(load_file(logits)["logits"], expected) < small.TOLERANCE
+    assert (base / "model.safetensors").read_bytes() == frozen
+
+
+def test_transformers_loads_a_run_from_scratch(milane, tmp_path):
+    text, run = tmp_path / "text.txt", tmp_path / "run"
+    text.write_text("".join(f"{n} times {n} is {n * n}.\n" for n in range(300)))
+    milane("train", "--data", text, "--out", run, "--steps", 5, "--batch", 2, "--seq", 64)
+    ids = transformers.AutoTokenizer.from_pretrained(run)(text.read_text()).input_ids
+    windows = [ids[at : at + 65] for at in range(0, len(ids) - 1, 64)]
+    expected = small.mean_loss(small.load_model(run), [(it, it) for it in windows]).item()
+    score = milane("eval", "--model", run, "--data", text)
+    assert score["tokens"] == len(ids) - 1
+    assert score["loss"] == pytest.approx(expected, rel=small.TOLERANCE)
+
+
+@pytest.mark.slow
+def test_bf16_ends_within_a_percent_of_f32(milane, shared, tmp_path):
+    flags = ["--data", shared / "data/tinyshakespeare/input.txt", "--steps", 300, "--batch", 4]
+    flags += ["--seq", 128, "--eval-every", 300, *QUIET]
+    f32, bf16 = (
+        milane("train", *flags, "--precision", it, "--out", tmp_path / it)["validation_loss"]
+        for it in ["f32", "bf16"]
+    )
+    assert bf16 == pytest.approx(f32, rel=0.01)
+
+
+@pytest.mark.slow
+def test_lora_gradients_of_smollm(milane, tmp_path):
+    torch.manual_seed(0)
+    model = random_adapter(small.load_model(SMOLLM), tmp_path / "adapter", r=8)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM)
+    rows = small.save_chats(tmp_path / "chat.jsonl", CHATS, tokenizer)
+    flags = ["--model", tmp_path / "adapter", "--data", tmp_path / "chat.jsonl", "--batch", 3]
+    small.assert_all_close(
+        our_gradients(milane, tmp_path / "run", *flags), small.gradients(model, rows)
+    )

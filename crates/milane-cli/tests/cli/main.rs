@@ -1,0 +1,6 @@
+//! The `milane` command, run as a user runs it.
+
+mod generating;
+mod resuming;
+mod training;
+mod workshop;
