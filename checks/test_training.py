@@ -53,7 +53,9 @@ def assert_same_steps(run, expected):
 def test_every_gradient(milane, tmp_path, family):
     model = small.save_model(tmp_path / "base", family)
     rows, data = two_windows(tmp_path / "data.bin", 67)
-    ours = our_gradients(milane, tmp_path / "run", "--model", tmp_path / "base", *data, "--batch", 2)
+    ours = our_gradients(
+        milane, tmp_path / "run", "--model", tmp_path / "base", *data, "--batch", 2
+    )
     small.assert_all_close(ours, small.gradients(model, rows))
 
 

@@ -1,6 +1,7 @@
 //! A model's loss on some data.
 
 use std::fmt;
+use std::ops::ControlFlow;
 use std::path::PathBuf;
 
 use serde::Serialize;
@@ -55,12 +56,12 @@ impl fmt::Display for Score {
 }
 
 /// Measures the loss on every target token once. Text is cut into windows that do not overlap.
-/// `progress` is given the tokens done and their total.
+/// `progress` is given the tokens done and their total. If it breaks off, the score is of those done.
 pub fn evaluate(
     source: &Source,
     loading: &Loading,
     options: &EvalOptions,
-    mut progress: impl FnMut(usize, usize),
+    mut progress: impl FnMut(usize, usize) -> ControlFlow<()>,
 ) -> Result<Score> {
     let (context, model, staging) = loading.plan(source)?;
     let dataset = read(source, loading, options)?;
@@ -68,13 +69,15 @@ pub fn evaluate(
     let plan = Plan::new(&context, &dataset, lines);
     let mut network = Network::new(&context, &Values::new(&model, source), staging, plan)?;
     let (mut sum, mut tokens, mut rows) = (0.0, 0, dataset.in_order().peekable());
-    while rows.peek().is_some() {
+    'rows: while rows.peek().is_some() {
         let chunk: Vec<Row> = rows.by_ref().take(lines * BATCHES_AT_ONCE).collect();
         let targets: usize = chunk.iter().map(Row::targets).sum();
         for batch in pack(&chunk, plan.packing) {
             sum += network.loss(&batch)? * targets as f64;
             tokens += batch.target_tokens;
-            progress(tokens, dataset.summary().target_tokens);
+            if progress(tokens, dataset.summary().target_tokens).is_break() {
+                break 'rows;
+            }
         }
     }
     if !sum.is_finite() {

@@ -1,5 +1,6 @@
 //! `milane eval`
 
+use std::ops::ControlFlow;
 use std::path::PathBuf;
 
 use milane_llm::eval::{EvalOptions, evaluate};
@@ -34,6 +35,7 @@ pub fn run(args: Args, shared: &Shared) -> Result {
     let score = evaluate(&source, &loading, &options, |done, total| {
         bar.set_length(total as u64);
         bar.set_position(done as u64);
+        ControlFlow::Continue(())
     });
     bar.finish_and_clear();
     let score = score?;

@@ -47,20 +47,15 @@ pub fn run(args: Args, shared: &Shared) -> Result {
         args.prompt
     };
     let mut generator = args.model.generator(shared)?;
-    let chat = args.chat.options();
-    let is_chat = !args.raw && (generator.has_chat_template() || chat != Default::default());
-    let prompt = if is_chat {
-        generator.question(&text, &chat)?
-    } else {
-        generator.beginning(&text)?
-    };
+    let prompt = generator.prompt(&text, args.raw, &args.chat.options())?;
     let request = Request {
         keep_logits: args.logits.is_some(),
         ..args.sampling.request(shared)
     };
 
     // A continuation reads best after its beginning.
-    let mut lead = if is_chat { String::new() } else { text };
+    let is_answer = !args.raw && generator.has_chat_template();
+    let mut lead = if is_answer { String::new() } else { text };
     let mut written = Ok(());
     let completion = generator.generate(&prompt, &request, |piece| {
         if !shared.json {

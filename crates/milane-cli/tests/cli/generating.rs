@@ -62,14 +62,14 @@ fn outcome(shop: &Workshop, flags: &str) -> [Value; 2] {
 
 #[test]
 fn streams_whole_characters() {
-    let shop = reciter("é私🙂e\u{301}");
+    let shop = reciter("é猫🙂e\u{301}");
     assert_eq!(
         text(&shop.run("generate --model model --prompt >", "").stdout),
-        ">é私🙂e\u{301}\n"
+        ">é猫🙂e\u{301}\n"
     );
-    assert_eq!(outcome(&shop, ""), ["é私🙂e\u{301}", "stop"]);
-    assert_eq!(outcome(&shop, "--stop 🙂e --stop x"), ["é私", "stop"]);
-    assert_eq!(outcome(&shop, "--max-tokens 7"), ["é私\u{fffd}", "length"]);
+    assert_eq!(outcome(&shop, ""), ["é猫🙂e\u{301}", "stop"]);
+    assert_eq!(outcome(&shop, "--stop 🙂e --stop x"), ["é猫", "stop"]);
+    assert_eq!(outcome(&shop, "--max-tokens 7"), ["é猫\u{fffd}", "length"]);
     let output = shop.run(
         "generate --model model --prompt - --max-tokens 2",
         "\u{feff}>",

@@ -226,18 +226,18 @@ fn a_diverging_run_keeps_its_last_good_checkpoint() {
 #[test]
 fn names_the_best_weights_when_the_last_are_worse() {
     let shop = Workshop::new();
-    // The held-out tail has other tokens, which training makes ever less likely.
+    // The held-out tail counts backwards, which training makes ever less likely.
     shop.write_tokens(
         "data.bin",
-        (0..400).map(|it| if it < 380 { it % 5 } else { 9 }),
+        (0..400).map(|it| if it < 380 { it % 5 } else { 4 - it % 5 }),
     );
     let result = text(
         &shop
-            .run(&format!("{TRAIN} --steps 20 --lr 0.02 --out run"), "")
+            .run(&format!("{TRAIN} --steps 50 --lr 0.02 --out run"), "")
             .stdout,
     );
     assert!(result.contains("run/best"), "{result}");
-    shop.write_tokens("tail.bin", [9; 20]);
+    shop.write_tokens("tail.bin", (0..20).map(|it| 4 - it % 5));
     let best = shop
         .series("run", "validation", "loss")
         .into_iter()

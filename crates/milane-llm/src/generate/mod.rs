@@ -136,6 +136,20 @@ impl Generator {
             .is_some_and(|it| it.template_source().is_some())
     }
 
+    /// The tokens of a prompt as `milane generate` reads it: a [question](Self::question) if the
+    /// model has a chat template or an option is set, unless it is `raw`, and otherwise a
+    /// [beginning](Self::beginning).
+    pub fn prompt(&self, text: &str, raw: bool, options: &ChatOptions) -> Result<Vec<u32>> {
+        let has_options = *options != ChatOptions::default();
+        match raw {
+            true if has_options => Err(Error::invalid(
+                "a raw prompt has no template, so it takes no system message and no thinking switch",
+            )),
+            false if has_options || self.has_chat_template() => self.question(text, options),
+            _ => self.beginning(text),
+        }
+    }
+
     /// The tokens of a text to continue. An empty text is the token that begins a document.
     pub fn beginning(&self, text: &str) -> Result<Vec<u32>> {
         let ids = if text.is_empty() {
