@@ -2,3 +2,8 @@
 #![forbid(unsafe_code)]
 
 pub mod conformance;
+mod graph_file;
+pub mod npz;
+pub mod run;
+
+pub use graph_file::GraphFile;

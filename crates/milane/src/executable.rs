@@ -168,18 +168,7 @@ impl Executable {
 
     /// Runs a graph with no state on host arrays, and gives its outputs in port order.
     pub fn compute(&self, inputs: &[(&str, &Array)]) -> Result<Vec<Array>> {
-        let graph = &self.graph;
-        let arrays = in_port_order("input", graph.inputs(), inputs)?;
-        let stage = |(port, array): (&Port, &&Array)| {
-            self.context
-                .constant_tensor_as(array, array.dtype(), port.role)
-        };
-        let inputs = graph
-            .inputs()
-            .iter()
-            .zip(&arrays)
-            .map(stage)
-            .collect::<Result<Vec<_>>>()?;
+        let inputs = self.input_tensors(inputs)?;
         let outputs = self.output_tensors(&inputs.iter().collect::<PerPort<_>>())?;
         self.dispatch(
             &inputs.iter().collect::<PerPort<_>>(),
@@ -187,6 +176,17 @@ impl Executable {
             &[],
         )?;
         outputs.iter().map(Tensor::to_array).collect()
+    }
+
+    /// Constant tensors that hold the named arrays, in port order.
+    pub fn input_tensors(&self, inputs: &[(&str, &Array)]) -> Result<Vec<Tensor>> {
+        let ports = self.graph.inputs();
+        let stage = |(port, array): (&Port, &Array)| {
+            self.context
+                .constant_tensor_as(array, array.dtype(), port.role)
+        };
+        let arrays = in_port_order("input", ports, inputs)?;
+        ports.iter().zip(arrays).map(stage).collect()
     }
 
     /// New tensors of just the size that a graph with no state gives for `inputs`.

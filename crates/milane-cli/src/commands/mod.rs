@@ -5,6 +5,7 @@ mod completions;
 mod conformance;
 mod eval;
 mod generate;
+mod run;
 mod train;
 
 use crate::{Result, Shared};
@@ -16,6 +17,7 @@ pub enum Command {
     Chat(chat::Args),
     Eval(eval::Args),
     Conformance(conformance::Args),
+    Run(run::Args),
     Completions(completions::Args),
 }
 
@@ -27,6 +29,7 @@ impl Command {
             Self::Chat(args) => chat::run(args, shared),
             Self::Eval(args) => eval::run(args, shared),
             Self::Conformance(args) => conformance::run(args, shared),
+            Self::Run(args) => run::run(args, shared),
             Self::Completions(args) => completions::run(args, shared),
         }
     }

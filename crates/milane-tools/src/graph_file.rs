@@ -1,0 +1,51 @@
+//! A graph on disk, in either format that the commands take.
+
+use std::path::{Path, PathBuf};
+
+use milane::{Array, Context, Error, Graph, Result, Sizes};
+use milane_onnx::Model;
+
+/// An ONNX model, or a graph that [`Graph::save`] wrote.
+#[derive(Debug)]
+pub enum GraphFile {
+    /// A file whose name ends in `.onnx`.
+    Onnx(Model),
+    /// Any other.
+    Milane(PathBuf, Graph),
+}
+
+impl GraphFile {
+    /// Reads the file, in the format that its extension names.
+    pub fn open(path: &Path) -> Result<Self> {
+        if path
+            .extension()
+            .is_some_and(|it| it.eq_ignore_ascii_case("onnx"))
+        {
+            return Model::open(path).map(Self::Onnx);
+        }
+        Ok(Self::Milane(path.to_owned(), Graph::load(path)?))
+    }
+
+    /// The graph, with the named dimensions in `sizes` fixed and the others open.
+    pub fn graph(&self, sizes: &Sizes, context: &Context) -> Result<Graph> {
+        match self {
+            Self::Onnx(model) => model.graph(sizes, context.cpu()),
+            Self::Milane(path, graph) => graph
+                .bind(sizes)
+                .map_err(|cause| Error::in_file(path, cause)),
+        }
+    }
+
+    /// The graph for these very inputs; see [`Model::graph_for`].
+    pub fn graph_for(&self, inputs: &[(&str, &Array)], context: &Context) -> Result<Graph> {
+        match self {
+            Self::Onnx(model) => model.graph_for(inputs, context.cpu()),
+            Self::Milane(_, graph) => Ok(graph.clone()),
+        }
+    }
+
+    /// Whether the file declares this `uint8` output as `bool`.
+    pub fn is_boolean(&self, output: &str) -> bool {
+        matches!(self, Self::Onnx(model) if model.is_boolean(output))
+    }
+}

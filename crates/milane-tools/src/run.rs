@@ -1,0 +1,149 @@
+//! Runs a graph file on arrays, and times it.
+
+use std::fmt;
+use std::path::Path;
+use std::time::Instant;
+
+use milane::{Array, Check, Context, Device, Explanation, Result};
+use serde::Serialize;
+
+use crate::{GraphFile, npz};
+
+/// What to run, and what to find out.
+#[derive(Clone, Copy, Debug)]
+pub struct Request<'a> {
+    /// An ONNX model or a milane graph.
+    pub file: &'a Path,
+    /// An `.npz` file with an array for each input.
+    pub inputs: Option<&'a Path>,
+    /// Where to write the outputs, as `.npz`.
+    pub outputs: Option<&'a Path>,
+    /// How many runs to time. If more than one, an untimed run comes first.
+    pub repeat: usize,
+    /// Whether to say where each op runs.
+    pub explain: bool,
+    /// Whether to compare the device with the CPU.
+    pub check: bool,
+}
+
+/// What a run gave.
+#[derive(Debug, Serialize)]
+pub struct Report {
+    /// The device, in words.
+    pub device: String,
+    /// Whether the device is a simulator, whose times say nothing of the hardware's.
+    pub simulated: bool,
+    /// Reading the graph and compiling it.
+    pub load_ms: f64,
+    /// The median time of a dispatch.
+    pub run_ms: f64,
+    /// Each output's name and type.
+    pub outputs: Vec<(String, String)>,
+    /// Where each op ran.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub explain: Option<Explanation>,
+    /// How the device compares with the CPU.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub check: Option<Check>,
+}
+
+fn milliseconds(since: Instant) -> f64 {
+    since.elapsed().as_secs_f64() * 1e3
+}
+
+/// Loads, compiles and runs the graph.
+pub fn run(context: &Context, request: Request<'_>) -> Result<Report> {
+    let arrays = request
+        .inputs
+        .map(|path| npz::read(path, context.cpu()))
+        .transpose()?
+        .unwrap_or_default();
+    let named: Vec<_> = arrays
+        .iter()
+        .map(|(name, array)| (name.as_str(), array))
+        .collect();
+
+    let start = Instant::now();
+    let file = GraphFile::open(request.file)?;
+    let executable = context.build(&file.graph_for(&named, context)?)?;
+    let inputs = executable.input_tensors(&named)?;
+    let inputs: Vec<_> = inputs.iter().collect();
+    let outputs = executable.output_tensors(&inputs)?;
+    let outputs: Vec<_> = outputs.iter().collect();
+    let load_ms = milliseconds(start);
+
+    let timed = |_| {
+        let start = Instant::now();
+        executable
+            .dispatch(&inputs, &outputs, &[])
+            .map(|()| milliseconds(start))
+    };
+    if request.repeat > 1 {
+        timed(0)?;
+    }
+    let mut times = (0..request.repeat.max(1))
+        .map(timed)
+        .collect::<Result<Vec<_>>>()?;
+    times.sort_by(f64::total_cmp);
+
+    let ports = || {
+        executable
+            .graph()
+            .outputs()
+            .iter()
+            .map(|port| port.name.clone())
+            .zip(&outputs)
+    };
+    if let Some(path) = request.outputs {
+        let results = ports().map(|(name, tensor)| Ok((name, tensor.to_array()?)));
+        let results: Vec<(String, Array)> = results.collect::<Result<_>>()?;
+        npz::write(path, &results, |name| file.is_boolean(name))?;
+    }
+    let shapes: Vec<_> = inputs.iter().map(|tensor| tensor.shape()).collect();
+    let shapes: Vec<_> = shapes.iter().map(Vec::as_slice).collect();
+    Ok(Report {
+        device: context.description().to_owned(),
+        simulated: matches!(context.options().device, Device::AneSim | Device::CoremlSim),
+        load_ms,
+        run_ms: times[times.len() / 2],
+        outputs: ports()
+            .map(|(name, tensor)| (name, tensor.ty().to_string()))
+            .collect(),
+        explain: request
+            .explain
+            .then(|| executable.explain(&shapes))
+            .transpose()?,
+        check: request
+            .check
+            .then(|| executable.check(&named))
+            .transpose()?,
+    })
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(explanation) = &self.explain {
+            writeln!(f, "{explanation}")?;
+        }
+        if let Some(check) = &self.check {
+            writeln!(f, "{check}")?;
+        }
+        for (name, ty) in &self.outputs {
+            writeln!(f, "{}: {ty}", name.escape_debug())?;
+        }
+        let Self {
+            device,
+            load_ms,
+            run_ms,
+            ..
+        } = self;
+        write!(
+            f,
+            "{device}: loaded in {load_ms:.1} ms, ran in {run_ms:.3} ms"
+        )?;
+        if self.simulated {
+            write!(f, " (the simulator's own times, not the hardware's)")?;
+        }
+        Ok(())
+    }
+}
