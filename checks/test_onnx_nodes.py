@@ -40,7 +40,11 @@ def outcome(milane, case, folder):
     # Nor can it hold 4-bit or bfloat16 results, so they are widened, exactly.
     for at, port in enumerate(model.graph.output):
         ty = port.type.tensor_type
-        if ty.elem_type in (onnx.TensorProto.INT4, onnx.TensorProto.UINT4, onnx.TensorProto.BFLOAT16):
+        if ty.elem_type in (
+            onnx.TensorProto.INT4,
+            onnx.TensorProto.UINT4,
+            onnx.TensorProto.BFLOAT16,
+        ):
             wide, ty.elem_type = f"{port.name} widened", onnx.TensorProto.FLOAT
             model.graph.node.append(onnx.helper.make_node("Cast", [port.name], [wide], to=1))
             port.name, expected[at] = wide, expected[at].astype(np.float32)
