@@ -1,6 +1,7 @@
 //! Making a function, one checked op at a time.
 
 mod finish;
+mod movement;
 mod ops;
 
 use std::collections::HashMap;

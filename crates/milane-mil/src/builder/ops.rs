@@ -1,9 +1,10 @@
-//! One method for each op. Those that would change nothing return their operand.
+//! One method for each op that computes. Those that would change nothing return their operand.
 
 use super::Builder;
+use crate::infer::broadcast;
 use crate::{
-    ArgReduce, Binary, Bounded, DType, GeluMode, Guarded, Op, PadMode, PadType, Pool, Reduce,
-    Result, ScatterMode, Sloped, Tensor, Unary, Var,
+    ArgReduce, Binary, Bounded, DType, GeluMode, Guarded, Op, PadType, Pool, Reduce, Result,
+    Sloped, Tensor, Unary, Var,
 };
 
 /// A value, or a number that takes the other operand's element type.
@@ -68,7 +69,7 @@ impl Window {
 }
 
 /// Saturates, so that type inference refuses what does not fit.
-fn int(value: usize) -> i32 {
+pub(super) fn int(value: usize) -> i32 {
     value.try_into().unwrap_or(i32::MAX)
 }
 
@@ -107,7 +108,7 @@ impl Builder {
         }
     }
 
-    fn like(&self, x: Var, number: f64) -> Tensor {
+    pub(super) fn like(&self, x: Var, number: f64) -> Tensor {
         Tensor::scalar(self.dtype(x), number)
     }
 
@@ -158,9 +159,23 @@ impl Builder {
         self.push(Op::Binary { kind, x, y })
     }
 
-    /// `a` where the bool `cond` holds, else `b`.
+    /// `a` where the bool `cond` holds, else `b`. MIL does not broadcast to the condition, so `a`
+    /// is tiled if need be.
     pub fn select(&mut self, cond: Var, a: Var, b: impl Into<Operand>) -> Result<Var> {
         let b = self.operand(b.into(), self.dtype(a));
+        let choices = broadcast(self.shape(a), self.shape(b))?;
+        let result = broadcast(&choices, self.shape(cond))?;
+        if result == choices {
+            return self.push(Op::Select { cond, a, b });
+        }
+        let own = [&vec![1; result.len() - self.ty(a).rank()], self.shape(a)].concat();
+        let reps: Vec<_> = result
+            .iter()
+            .zip(&own)
+            .map(|(all, own)| all / own)
+            .collect();
+        let a = self.reshape(a, &own)?;
+        let a = self.tile(a, &reps)?;
         self.push(Op::Select { cond, a, b })
     }
 
@@ -278,165 +293,6 @@ impl Builder {
             pad: ints(&window.pad),
             ceil_mode: false,
             exclude_padding_from_average: (kind == Pool::Average).then_some(true),
-        })
-    }
-}
-
-/// Ops that move elements.
-impl Builder {
-    /// The same elements under another shape. A constant stays a constant, and consecutive
-    /// reshapes become one.
-    pub fn reshape(&mut self, x: Var, shape: &[usize]) -> Result<Var> {
-        if self.shape(x) == shape {
-            return Ok(x);
-        }
-        match self.value(x).op() {
-            Some(Op::Const { val }) => Ok(self.constant(val.reshaped(shape)?)),
-            Some(&Op::Reshape { x: source, .. }) => self.reshape(source, shape),
-            _ => self.push(Op::Reshape {
-                x,
-                shape: ints(shape),
-            }),
-        }
-    }
-
-    /// Axis `i` of the result is axis `perm[i]` of `x`.
-    pub fn transpose(&mut self, x: Var, perm: &[usize]) -> Result<Var> {
-        if perm.iter().copied().eq(0..self.ty(x).rank()) {
-            return Ok(x);
-        }
-        self.push(Op::Transpose {
-            x,
-            perm: ints(perm),
-        })
-    }
-
-    /// The block of `size` that starts at `begin`.
-    pub fn slice(&mut self, x: Var, begin: &[usize], size: &[usize]) -> Result<Var> {
-        if self.shape(x) == size && begin.iter().all(|&offset| offset == 0) {
-            return Ok(x);
-        }
-        self.push(Op::SliceBySize {
-            x,
-            begin: ints(begin),
-            size: ints(size),
-        })
-    }
-
-    /// `len` entries along `axis`, from `start`.
-    pub fn slice_axis(&mut self, x: Var, axis: usize, start: usize, len: usize) -> Result<Var> {
-        crate::resolve_axis(int(axis), self.ty(x).rank())?;
-        let (mut begin, mut size) = (vec![0; self.ty(x).rank()], self.shape(x).to_vec());
-        (begin[axis], size[axis]) = (start, len);
-        self.slice(x, &begin, &size)
-    }
-
-    /// Every `stride`th element from `begin` up to, but not including, `end`.
-    pub fn slice_strided(
-        &mut self,
-        x: Var,
-        begin: &[usize],
-        end: &[usize],
-        stride: &[usize],
-    ) -> Result<Var> {
-        let unmasked = vec![false; begin.len()];
-        self.push(Op::SliceByIndex {
-            x,
-            begin: ints(begin),
-            end: ints(end),
-            stride: ints(stride),
-            begin_mask: unmasked.clone(),
-            end_mask: unmasked.clone(),
-            squeeze_mask: unmasked,
-        })
-    }
-
-    /// Joins `values` along `axis`.
-    pub fn concat(&mut self, values: &[Var], axis: usize) -> Result<Var> {
-        match values {
-            [only] => Ok(*only),
-            _ => self.push(Op::Concat {
-                values: values.into(),
-                axis: int(axis),
-                interleave: false,
-            }),
-        }
-    }
-
-    /// Repeats the whole of `x`, `reps[i]` times along axis `i`.
-    pub fn tile(&mut self, x: Var, reps: &[usize]) -> Result<Var> {
-        if reps.len() == self.ty(x).rank() && reps.iter().all(|&count| count == 1) {
-            return Ok(x);
-        }
-        self.push(Op::Tile {
-            x,
-            reps: ints(reps),
-        })
-    }
-
-    /// Reverses the order along `axes`.
-    pub fn reverse(&mut self, x: Var, axes: &[usize]) -> Result<Var> {
-        self.push(Op::Reverse {
-            x,
-            axes: ints(axes),
-        })
-    }
-
-    /// Adds `pad[i]` = (before, after) entries of `value` around axis `i`.
-    pub fn pad(&mut self, x: Var, pad: &[(usize, usize)], value: f64) -> Result<Var> {
-        if pad.iter().all(|&sides| sides == (0, 0)) {
-            return Ok(x);
-        }
-        let pad = pad
-            .iter()
-            .flat_map(|&(before, after)| [int(before), int(after)])
-            .collect();
-        self.push(Op::Pad {
-            x,
-            pad,
-            mode: PadMode::Constant,
-            constant_val: self.like(x, value),
-        })
-    }
-
-    /// Replaces `axis` by the entries at `indices`, which must lie within it.
-    pub fn gather(&mut self, x: Var, indices: Var, axis: usize) -> Result<Var> {
-        self.push(Op::Gather {
-            x,
-            indices,
-            axis: int(axis),
-            batch_dims: 0,
-            validate_indices: false,
-        })
-    }
-
-    /// Picks one element along `axis` for each of `indices`.
-    pub fn gather_along_axis(&mut self, x: Var, indices: Var, axis: usize) -> Result<Var> {
-        self.push(Op::GatherAlongAxis {
-            x,
-            indices,
-            axis: int(axis),
-            validate_indices: false,
-        })
-    }
-
-    /// `data`, with each of `updates` put at its index along `axis`.
-    pub fn scatter_along_axis(
-        &mut self,
-        data: Var,
-        indices: Var,
-        updates: Var,
-        axis: usize,
-        mode: ScatterMode,
-    ) -> Result<Var> {
-        let axis = int(axis);
-        self.push(Op::ScatterAlongAxis {
-            data,
-            indices,
-            updates,
-            axis,
-            mode,
-            validate_indices: false,
         })
     }
 }

@@ -49,7 +49,7 @@ fn resolve_axes(axes: &[i32], rank: usize) -> Inferred<Vec<usize>> {
     Ok(resolved)
 }
 
-fn broadcast(a: &[usize], b: &[usize]) -> Inferred<Vec<usize>> {
+pub(crate) fn broadcast(a: &[usize], b: &[usize]) -> Inferred<Vec<usize>> {
     let rank = a.len().max(b.len());
     let extent = |shape: &[usize], axis: usize| {
         (axis + shape.len())
@@ -149,10 +149,11 @@ impl<'a> Scope<'a> {
             Op::Select { cond, a, b } => {
                 let a = self.tensor(*a, WIDE)?;
                 let shape = broadcast(&a.shape, &self.tensor(*b, &[a.dtype])?.shape)?;
-                Ok(Type::new(
-                    a.dtype,
-                    broadcast(&shape, &self.tensor(*cond, &[Bool])?.shape)?,
-                ))
+                // Apple's inference leaves the condition out.
+                let cond = self.tensor(*cond, &[Bool])?;
+                let fits = broadcast(&shape, &cond.shape)? == shape;
+                require!(fits, "{cond} exceeds the choices, of shape {shape:?}");
+                Ok(Type::new(a.dtype, shape))
             }
             Op::Cast { x, dtype } => {
                 require!(ANY.contains(dtype), "cannot make {dtype}");
@@ -194,6 +195,7 @@ impl<'a> Scope<'a> {
                     .flatten()
                     .all(|given| *given.ty() == wanted);
                 require!(fits, "gamma and beta must be {wanted}");
+                require!(gamma.is_some() || beta.is_none(), "beta needs a gamma");
                 scalar_like("epsilon", epsilon, x).map(|_| x.clone())
             }
             Op::ReadState { input } => self.state(*input).cloned(),

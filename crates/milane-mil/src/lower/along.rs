@@ -112,10 +112,10 @@ impl Site<'_> {
                 *parameter = Some(self.b.reshape(given, parameters)?);
             }
         }
-        // `layer_norm` takes only constants that run along its axis.
+        // `layer_norm` takes only constants that run along its axis, and no bias alone.
         let data = |var: Option<Var>| self.b.value(var?).constant().cloned();
         let fits = |var: &Var| data(Some(*var)).is_some() && parameters.len() == 1;
-        let is_fused = affine.iter().flatten().all(fits);
+        let is_fused = affine[0].is_some() && affine.iter().flatten().all(fits);
         let [gamma, beta] = affine.map(|var| data(var).filter(|_| is_fused));
         let is_lost = dtype == DType::F16 && epsilon > 0.0 && epsilon < LEAST_HALF;
         let mut y = self.b.push(Op::LayerNorm {

@@ -32,7 +32,8 @@ impl Site<'_> {
             Gelu => b.gelu(x),
             Log => b.guarded(Guarded::Log, x, 0.0),
             Neg => b.mul(x, -1.0),
-            Reciprocal => b.guarded(Guarded::Inverse, x, 0.0),
+            // Adding -0 changes nothing, not even the sign of a zero.
+            Reciprocal => b.guarded(Guarded::Inverse, x, -0.0),
             Relu if b.dtype(x).is_float() => b.relu(x),
             Relu => b.maximum(x, 0.0),
             RoundEven => self.round_even(x),

@@ -226,11 +226,7 @@ impl Loop {
             Op::Binary { kind, .. } => self.mil_binary(*kind, x, operands[1]),
             Op::Select { .. } => self.select(x, operands[1], operands[2]),
             Op::Guarded { kind, epsilon, .. } => {
-                let x = if scalar(epsilon) == 0.0 {
-                    x
-                } else {
-                    self.with(Add, x, scalar(epsilon))
-                };
+                let x = self.with(Add, x, scalar(epsilon));
                 match kind {
                     Guarded::Inverse => self.unary(Unary::Reciprocal, x),
                     Guarded::Log => self.unary(Unary::Log, x),

@@ -1,13 +1,16 @@
 //! Graphs lowered for Core ML and run from their package's bytes, against the CPU backend.
 
 mod exactness;
+mod layers;
 mod ops;
 mod packages;
 
 use std::cell::RefCell;
 
 use milane_cpu::Cpu;
-use milane_graph::{Array, Backend, Builder, DataType, Graph, Number, Operand, Port, Result, Type};
+use milane_graph::{
+    Array, Backend, Builder, DataType, Graph, Number, Op, Operand, Port, Result, Type,
+};
 use milane_mil::lower::{Feature, Options, lower, refusal};
 use milane_mil::{Program, Tensor};
 use milane_sim::{CoreMl, Settings};
@@ -125,6 +128,18 @@ fn assert_agrees(graph: &Graph, data: &[Array], stay_half: bool) {
             given.len() == wanted.len() && given.iter().zip(wanted).all(agree),
             "{given:?}\nis not\n{wanted:?}\n{graph}{nodes:?}\n{data:?}"
         );
+    }
+}
+
+trait Then<'b> {
+    /// Any op, with this operand first.
+    fn then<const N: usize>(self, op: impl Into<Op>, rest: [Operand<'b>; N])
+    -> Result<Operand<'b>>;
+}
+
+impl<'b> Then<'b> for Operand<'b> {
+    fn then<const N: usize>(self, op: impl Into<Op>, rest: [Self; N]) -> Result<Self> {
+        self.builder().apply(op, [self].into_iter().chain(rest))
     }
 }
 
