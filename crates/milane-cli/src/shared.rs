@@ -22,6 +22,9 @@ pub struct Shared {
     /// The chip that a simulator plays [default: m4]
     #[arg(long, global = true, value_name = "m1..m5")]
     pub chip: Option<Chip>,
+    /// The Neural Engine's plan: all that its probes allow, or only the safest forms [default: fast]
+    #[arg(long, global = true, value_parser = ["fast", "safe"])]
+    plan: Option<String>,
     /// CPU threads [default: every fast core]
     #[arg(long, global = true, value_name = "N")]
     pub threads: Option<usize>,
@@ -51,6 +54,7 @@ impl Shared {
             device: self.device,
             chip: self.chip,
             threads: self.threads,
+            safe_plan: self.plan.as_ref().map(|it| it == "safe"),
             precision: self.precision.as_ref().and_then(|it| it.parse().ok()),
         }
     }

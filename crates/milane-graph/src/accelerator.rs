@@ -51,8 +51,10 @@ pub trait Accelerator: Backend + Any {
         false
     }
 
-    /// From now on, keeps a readable copy of each new program under `directory`.
-    fn write_programs_to(&self, _directory: &Path) {}
+    /// From now on, keeps a readable copy of each new program under `directory`, if it can.
+    fn write_programs_to(&self, _directory: &Path) -> bool {
+        false
+    }
 
     /// What it has done since it was opened.
     fn counters(&self) -> Counters {

@@ -1,9 +1,9 @@
 //! Where a model runs.
 
-use milane::{Chip, Context, Device, Options, Precision};
+use milane::{AnePlan, Chip, Context, Device, Options, Precision};
 use serde::{Deserialize, Serialize};
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 /// A choice of device and precision. What is left `None` is chosen to suit the work.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -17,6 +17,8 @@ pub struct Hardware {
     pub threads: Option<usize>,
     /// How far products may be narrowed.
     pub precision: Option<Precision>,
+    /// Whether a Neural Engine keeps to the forms that all are reported to get right.
+    pub safe_plan: Option<bool>,
 }
 
 impl Hardware {
@@ -27,6 +29,11 @@ impl Hardware {
             chip: self.chip.unwrap_or_default(),
             threads: self.threads.unwrap_or(0),
             precision: self.precision.unwrap_or_default(),
+            plan: if self.safe_plan == Some(true) {
+                AnePlan::Safe
+            } else {
+                AnePlan::Fast
+            },
             ..Options::default()
         }
     }
@@ -34,13 +41,29 @@ impl Hardware {
     /// Opens the device. Work that `suits_bf16` gets it where it is the faster. On Apple silicon
     /// it is not, since f32 products go to the matrix units. Apple's devices compute in f16.
     pub(crate) fn open(&self, suits_bf16: bool) -> Result<Context> {
-        let mut options = self.options();
+        self.open_as(self.options(), suits_bf16)
+    }
+
+    /// [`Self::open`], with these [`Self::options`] adjusted.
+    pub(crate) fn open_as(&self, mut options: Options, suits_bf16: bool) -> Result<Context> {
         let is_faster = Context::cpu_has_fast_bf16() && !cfg!(target_vendor = "apple");
         options.precision = self.precision.unwrap_or(match options.device {
             Device::Auto | Device::Cpu if suits_bf16 && is_faster => Precision::Bf16,
             Device::Auto | Device::Cpu => Precision::F32,
             _ => Precision::F16,
         });
+        match (Context::required_precision(&options), self.precision) {
+            (Some(required), None) => options.precision = required,
+            (Some(required), Some(asked))
+                if asked != required && options.device != Device::Auto =>
+            {
+                let device = options.device;
+                return Err(Error::Invalid(format!(
+                    "--device {device} computes in {required}, not {asked}; leave out --precision"
+                )));
+            }
+            _ => {}
+        }
         Ok(Context::new(options)?)
     }
 
@@ -51,6 +74,7 @@ impl Hardware {
             device,
             chip: self.chip.or(earlier.chip),
             threads: self.threads.or(earlier.threads),
+            safe_plan: self.safe_plan.or(earlier.safe_plan),
             precision: self
                 .precision
                 .or(earlier.precision.filter(|_| device == earlier.device)),
@@ -66,18 +90,13 @@ pub(crate) fn wants_few_shapes(context: &Context) -> bool {
 /// The device in words.
 pub(crate) fn describe(context: &Context) -> String {
     let &Options {
-        device,
-        chip,
-        threads,
-        ..
+        device, threads, ..
     } = context.options();
     match device {
         Device::Cpu => format!(
             "cpu ({threads} thread{})",
             if threads == 1 { "" } else { "s" }
         ),
-        Device::AneSim => format!("{device} (simulated {chip})"),
-        Device::CoremlSim => format!("{device} (simulated)"),
-        _ => device.to_string(),
+        _ => format!("{device} ({})", context.description()),
     }
 }

@@ -1,5 +1,6 @@
 //! Compares a device with the CPU, and finds the op at which they part.
 
+use std::collections::HashMap;
 use std::fmt;
 
 use milane_graph::NodeId;
@@ -7,8 +8,8 @@ use serde::Serialize;
 
 use crate::partition::Arithmetic;
 use crate::{
-    Array, Builder, Context, Device, Difference, Executable, Explanation, Graph, Options,
-    Precision, Result,
+    Array, Builder, Context, Device, Difference, Executable, Explanation, Graph, Op, Operand,
+    Options, Precision, Result, Value,
 };
 
 /// The relative error that passes. It keeps the cosine above 0.999.
@@ -160,36 +161,52 @@ impl Search<'_> {
             Builder::allowing_empty_tensors(),
             self.graph.readers(),
         );
-        let mut copies = vec![None; graph.value_count()];
-        for port in graph.inputs() {
-            copies[port.value.index()] =
-                Some(builder.input_as(&port.name, graph.ty(port.value).clone(), port.role)?);
-        }
-        let mut outputs = Vec::new();
-        for node in &graph.nodes()[..=last] {
-            if copies[node.output().index()].is_some() {
-                continue;
-            }
-            let slots: Vec<_> = node
-                .slots
-                .iter()
-                .map(|slot| copies[(*slot)?.index()])
-                .collect();
-            for (&value, copy) in node
-                .outputs
-                .iter()
-                .zip(builder.labeled(&node.label, || builder.op(node.op.clone(), &slots))?)
-            {
-                copies[value.index()] = Some(copy);
-                let is_needed = readers[value.index()].last() > Some(&last)
-                    || graph.outputs().iter().any(|port| port.value == value);
-                if is_needed && !node.op.is_source() {
-                    outputs.push((value.index().to_string(), copy));
-                }
-            }
-        }
-        builder.build(outputs)
+        let copies = copy_nodes(&builder, graph, last + 1)?;
+        let is_needed = |value: &&Value| {
+            readers[value.index()].last() > Some(&last)
+                || graph.outputs().iter().any(|port| port.value == **value)
+        };
+        let made = graph.nodes()[..=last]
+            .iter()
+            .filter(|node| !node.op.is_source())
+            .flat_map(|node| &node.outputs);
+        builder.build(
+            made.filter(is_needed)
+                .map(|value| (value.index().to_string(), copies[value])),
+        )
     }
+}
+
+/// Copies the inputs and the first `count` nodes of a graph with no state, and gives their values.
+pub(crate) fn copy_nodes<'b>(
+    builder: &'b Builder,
+    graph: &Graph,
+    count: usize,
+) -> Result<HashMap<Value, Operand<'b>>> {
+    let mut copies = HashMap::new();
+    for port in graph.inputs() {
+        copies.insert(
+            port.value,
+            builder.input_as(&port.name, graph.ty(port.value).clone(), port.role)?,
+        );
+    }
+    for node in graph.nodes()[..count]
+        .iter()
+        .filter(|node| !matches!(node.op, Op::Input(_)))
+    {
+        let slots: Vec<_> = node
+            .slots
+            .iter()
+            .map(|slot| slot.map(|value| copies[&value]))
+            .collect();
+        copies.extend(
+            node.outputs
+                .iter()
+                .copied()
+                .zip(builder.labeled(&node.label, || builder.op(node.op.clone(), &slots))?),
+        );
+    }
+    Ok(copies)
 }
 
 impl fmt::Display for Check {

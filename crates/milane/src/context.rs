@@ -10,8 +10,8 @@ use milane_graph::ops::{ImageLayout, SupportLimits};
 use crate::devices::Devices;
 use crate::partition::Arithmetic;
 use crate::{
-    Array, CoreMl, Costs, Counters, DataType, Executable, Graph, Options, Result, Role, Tensor,
-    Type,
+    Array, CoreMl, Costs, Counters, DataType, Executable, Graph, Op, Options, Precision, Result,
+    Role, Tensor, Type,
 };
 
 /// WebNN's `MLContext`. Clones share the device.
@@ -22,6 +22,12 @@ impl Context {
     /// Opens a device, or says why it cannot.
     pub fn new(options: impl Into<Options>) -> Result<Self> {
         Devices::open(options.into()).map(|devices| Self(Arc::new(devices)))
+    }
+
+    /// The precision that work must allow in order to run on the device that `options` name, or for
+    /// [`Device::Auto`](crate::Device) on the best one, if that device has only one.
+    pub fn required_precision(options: &Options) -> Option<Precision> {
+        crate::devices::is_neural_engine(options).then_some(Precision::F16)
     }
 
     /// The device in words, such as `simulated M4 Neural Engine, fast plan`.
@@ -38,10 +44,10 @@ impl Context {
 
     /// From now on, writes each new Neural Engine program into a folder under `directory`, as the
     /// MIL text and blobs that the engine gets and as a Core ML package.
-    pub fn write_programs_to(&self, directory: &Path) {
-        if let Some(device) = &self.0.accelerator {
-            device.write_programs_to(directory);
-        }
+    /// Gives `false` on other devices.
+    pub fn write_programs_to(&self, directory: &Path) -> bool {
+        let device = self.0.accelerator.as_ref();
+        device.is_some_and(|device| device.write_programs_to(directory))
     }
 
     /// What the partitioner takes work on the device to cost.
@@ -145,11 +151,21 @@ impl Context {
     }
 
     pub(crate) fn optimize(&self, graph: Graph) -> Result<Graph> {
-        if self.options().rewrites {
-            graph.optimize(self.cpu())
-        } else {
-            Ok(graph)
+        if !self.options().rewrites {
+            return Ok(graph);
         }
+        // A matrix that the device can dequantize stays small, and may be multiplied in int8.
+        graph.optimize_keeping(self.cpu(), |graph, id| {
+            let node = &graph.nodes()[id];
+            let is_matrix =
+                matches!(node.op, Op::Dequantize(_)) && graph.ty(node.output()).rank() == 2;
+            is_matrix
+                && self
+                    .0
+                    .accelerator
+                    .as_ref()
+                    .is_some_and(|device| device.takes(graph, id).is_ok())
+        })
     }
 
     pub(crate) fn is(&self, other: &Self) -> bool {

@@ -72,6 +72,24 @@ impl Devices {
     }
 }
 
+/// Whether `options` lead to a Neural Engine, once they allow fp16.
+pub(crate) fn is_neural_engine(options: &Options) -> bool {
+    let mut options = Options {
+        precision: Precision::F16,
+        ..options.clone()
+    };
+    if options.device == Device::Auto
+        && cfg!(target_vendor = "apple")
+        && candidates(&options).any(|device| device == Device::Ane)
+    {
+        let opened = neural_engine(&mut options, true);
+        return opened
+            .inspect_err(|reason| log::warn!("not using ane: {reason}"))
+            .is_ok();
+    }
+    matches!(options.device, Device::Ane | Device::AneSim)
+}
+
 /// The first device worth trying that opens, or else the CPU.
 fn best(options: &mut Options) -> Option<Opened> {
     for device in candidates(options).filter(|_| cfg!(target_vendor = "apple")) {

@@ -41,6 +41,7 @@ pub mod raw;
 mod scale;
 mod sharing;
 mod tensor;
+mod w8a8;
 
 pub use check::{Check, Culprit, OutputCheck};
 pub use context::Context;
@@ -63,3 +64,4 @@ pub use milane_graph::{
 pub use options::{AnePlan, Device, Options, PowerPreference};
 pub use scale::GradientScale;
 pub use tensor::Tensor;
+pub use w8a8::W8a8;

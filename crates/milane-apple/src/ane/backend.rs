@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use milane_graph::{
-    Accelerator, Backend, Buffer, Costs, Counters, DataType, Graph, Limits, Node, NodeId,
+    Accelerator, Backend, Buffer, Costs, Counters, DataType, Graph, Limits, Node, NodeId, Op,
     Precision, Reason, Result, Role, Type,
 };
 
@@ -59,6 +59,22 @@ impl Ane {
         }
     }
 
+    fn takes_only_spelled_out(&self, graph: &Graph, id: NodeId) -> bool {
+        let node = &graph.nodes()[id];
+        if !matches!(node.op, Op::Recurrent(_) | Op::Resample2d(_) | Op::Pad(_))
+            || self.takes(graph, id).is_ok()
+        {
+            return false;
+        }
+
+        self.narrows
+            && prepare::spelling(graph, node).is_ok_and(|alone| {
+                let mut ops =
+                    (0..alone.nodes().len()).filter(|&id| !alone.nodes()[id].op.is_source());
+                ops.all(|id| self.takes(&alone, id).is_ok())
+            })
+    }
+
     fn is_eligible(&self, graph: &Graph, node: &Node) -> bool {
         self.check_dtype(graph.ty(node.output()).dtype).is_ok()
     }
@@ -70,18 +86,29 @@ impl Backend for Ane {
         if prepare::is_host_part(node) {
             return Err("it needs ids or float32's range".into());
         }
-        for value in node.inputs().chain(node.outputs.iter().copied()) {
-            self.check_dtype(graph.ty(value).dtype)?;
+        let slots = (0..node.slots.len()).filter(|&slot| !lower::is_parameter(graph, node, slot));
+        let operands: Vec<_> = slots.filter_map(|slot| node.optional(slot)).collect();
+        for &value in operands.iter().chain(&node.outputs) {
+            match graph.ty(value).dtype {
+                DataType::I8 | DataType::U8 if lower::is_exact_on_bytes(graph, node) => {}
+                dtype => self.check_dtype(dtype)?,
+            }
             if graph.ty(value).count() == 0 {
                 return Err("a tensor is empty".into());
             }
         }
-        let scalars = node
-            .inputs()
-            .filter_map(|value| graph.constant(value))
+        // A selection saturates, so it takes the huge numbers that masks are made of.
+        let limit = if let Op::Where(_) = node.op {
+            f64::INFINITY
+        } else {
+            LARGEST
+        };
+        let scalars = operands
+            .iter()
+            .filter_map(|&value| graph.constant(value))
             .filter(|data| data.ty().count() == 1);
         let is_unfit =
-            |number: &f64| number.is_nan() || (number.is_finite() && number.abs() > LARGEST);
+            |number: &f64| number.is_nan() || (number.is_finite() && number.abs() > limit);
         if let Some(number) = scalars
             .flat_map(|data| data.numbers())
             .map(|number| number.to_f64())
@@ -116,7 +143,9 @@ impl Accelerator for Ane {
     }
 
     fn prepare(&self, graph: &Graph) -> Result<Graph> {
-        prepare::prepare(graph, |node| self.is_eligible(graph, node))
+        // A composite op is spelled out if the engine then takes all of it.
+        let spelled = graph.decompose(|graph, id| !self.takes_only_spelled_out(graph, id))?;
+        prepare::prepare(&spelled, |node| self.is_eligible(&spelled, node))
     }
 
     fn costs(&self) -> Option<Costs> {
@@ -168,8 +197,9 @@ impl Accelerator for Ane {
         true
     }
 
-    fn write_programs_to(&self, directory: &Path) {
+    fn write_programs_to(&self, directory: &Path) -> bool {
         self.engine.write_programs_to(directory);
+        true
     }
 
     fn counters(&self) -> Counters {

@@ -10,7 +10,7 @@ use super::engine::Engine;
 use super::layout::Layout;
 use crate::Surface;
 
-/// fp16 elements in a surface, whatever float type the graph declares.
+/// fp16 elements in a surface, whatever float or 8-bit type the graph declares.
 pub(crate) struct Tensor {
     engine: Arc<Engine>,
     surface: Surface,
@@ -195,9 +195,11 @@ pub(super) fn flat_surface(bytes: usize) -> Result<Surface> {
 
 pub(super) fn element(dtype: DataType) -> Result<Element> {
     match dtype {
-        _ if dtype.is_float() => Ok(crate::element::element(dtype)),
+        _ if dtype.is_float() || matches!(dtype, DataType::I8 | DataType::U8) => {
+            Ok(crate::element::element(dtype))
+        }
         _ => Err(Error::NotSupported(format!(
-            "the Neural Engine holds only floats, not {dtype}"
+            "the Neural Engine has no {dtype}"
         ))),
     }
 }

@@ -39,6 +39,9 @@ pub struct Args {
     /// Replace the run in --out
     #[arg(long)]
     force: bool,
+    /// Show the settings, and where each op of a step would run and what it would cost; train nothing
+    #[arg(long, conflicts_with = "resume")]
+    dry_run: bool,
 
     /// Updates in the whole run, also on resume [default: three passes, at most 10000]
     #[arg(long, visible_alias = "iters", value_parser = count(), help_heading = "Steps")]
@@ -164,6 +167,10 @@ impl Args {
 }
 
 pub fn run(args: Args, shared: &Shared) -> Result {
+    if args.dry_run {
+        let forecast = Run::forecast(&args.settings(shared))?;
+        return shared.report(&forecast, &forecast);
+    }
     let run = Run::prepare(&args.settings(shared))?;
     let stop = interrupt::on_any_signal()?;
     let mut progress = Progress::new();

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use crate::error::require;
-use crate::{Array, Backend, Error, Graph, Node, Op, Port, Result, Role, Value};
+use crate::{Array, Backend, Error, Graph, Node, NodeId, Op, Port, Result, Role, Value};
 
 /// A folded result may be this much larger than its operands (as dequantized 4-bit weights are),
 /// or any size up to [`ALWAYS_FOLDED_BYTES`]. Larger ones are cheaper to compute than to keep.
@@ -13,10 +13,19 @@ const ALWAYS_FOLDED_BYTES: usize = 1 << 24;
 impl Graph {
     /// Replaces each value that depends only on constants by its data, computed on `backend`.
     pub fn fold_constants(&self, backend: &dyn Backend) -> Result<Self> {
+        self.fold_constants_but(backend, |_, _| false)
+    }
+
+    pub(super) fn fold_constants_but(
+        &self,
+        backend: &dyn Backend,
+        stays: impl Fn(&Self, NodeId) -> bool,
+    ) -> Result<Self> {
         let mut is_known = vec![false; self.nodes.len()];
         for (id, node) in self.nodes.iter().enumerate() {
-            is_known[id] =
-                self.is_foldable(node) && node.inputs().all(|value| is_known[self.source(value)]);
+            is_known[id] = self.is_foldable(node)
+                && node.inputs().all(|value| is_known[self.source(value)])
+                && !stays(self, id);
         }
         let readers = self
             .nodes

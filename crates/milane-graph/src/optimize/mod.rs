@@ -13,7 +13,7 @@ mod shapes;
 
 use std::collections::HashMap;
 
-use crate::{Backend, Graph, Op, Operand, Result, Site, Value};
+use crate::{Backend, Graph, NodeId, Op, Operand, Result, Site, Value};
 
 /// Gives a cheaper form of an operand, or `None`.
 type Rule = for<'b> fn(Operand<'b>) -> Option<Operand<'b>>;
@@ -27,12 +27,23 @@ impl Graph {
     /// normalization joins the convolution before it, and rows that a slice drops are not
     /// computed. The ports stay as they are.
     pub fn optimize(&self, backend: &dyn Backend) -> Result<Self> {
-        let plain = self.apply_rules(shapes::RULES)?.fold_constants(backend)?;
+        self.optimize_keeping(backend, |_, _| false)
+    }
+
+    /// [`Self::optimize`], but a node for which `stays` holds is not folded into a constant.
+    pub fn optimize_keeping(
+        &self,
+        backend: &dyn Backend,
+        stays: impl Fn(&Self, NodeId) -> bool,
+    ) -> Result<Self> {
+        let plain = self
+            .apply_rules(shapes::RULES)?
+            .fold_constants_but(backend, &stays)?;
         let fused = plain
             .apply_rules(&[fuse::RULES, attention::RULES].concat())?
             .fold_scaling()?;
         let narrowed = fused.apply_rules(shapes::RULES)?.narrow_to_slices()?;
-        narrowed.fold_constants(backend)
+        narrowed.fold_constants_but(backend, &stays)
     }
 
     fn apply_rules(&self, rules: &[Rule]) -> Result<Self> {

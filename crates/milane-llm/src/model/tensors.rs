@@ -63,6 +63,11 @@ impl Tensors {
         Ok(Arc::new(self.context.build(graph)?))
     }
 
+    /// [`Self::compile`] for a graph that no device may narrow.
+    pub fn compile_exact(&self, graph: &Graph) -> Result<Program> {
+        Ok(Arc::new(self.context.build_exact(graph)?))
+    }
+
     /// Adds a tensor that never changes. It may share the array's memory.
     pub fn add_constant(
         &mut self,

@@ -5,6 +5,7 @@
 
 use std::path::Path;
 
+use milane::GradientScale;
 use serde::{Deserialize, Serialize};
 
 use super::events::Validation;
@@ -31,6 +32,9 @@ pub(super) struct Progress {
     pub loss: Option<f64>,
     pub validation: Option<Validation>,
     pub best: Option<Validation>,
+    /// What the next step multiplies its loss by, where gradients need scaling.
+    #[serde(default)]
+    pub scale: GradientScale,
 }
 
 /// A saved state, mapped.

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::path::PathBuf;
 
+use milane::Counters;
 use serde::{Deserialize, Serialize};
 
 use crate::units::{Bytes, Count};
@@ -107,6 +108,9 @@ pub struct Start {
     pub recompute: bool,
     /// An estimate of the memory that the run takes.
     pub memory_bytes: u64,
+    /// The folder with the programs that the device gets, where it has such.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub programs: Option<PathBuf>,
 }
 
 impl fmt::Display for Start {
@@ -173,6 +177,12 @@ pub struct Step {
     pub tokens: usize,
     /// The time that it took.
     pub step_ms: f64,
+    /// On a device beside the CPU, the factor that kept the gradients in its range.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub scale: Option<f32>,
+    /// On such a device, the step's counts, and the process's compiles so far.
+    #[serde(flatten)]
+    pub counts: Option<Counters>,
 }
 
 /// A loss on the held-out data.

@@ -15,6 +15,9 @@ pub(super) const STATE: &str = "run.state";
 /// The folder with the weights that had the lowest validation loss.
 pub(super) const BEST: &str = "best";
 
+/// The folder with copies of the programs that the device gets.
+pub(super) const PROGRAMS: &str = "programs";
+
 /// A run folder that this process alone writes to. The lock is on the log, and ends with the
 /// process, however that ends.
 pub(super) struct RunFolder {
@@ -94,7 +97,7 @@ impl RunFolder {
 
     fn lock(path: &Path) -> Result<Self> {
         let log_path = path.join(Event::FILE);
-        for own in [&log_path, &path.join(BEST)] {
+        for own in [&log_path, &path.join(BEST), &path.join(PROGRAMS)] {
             if own.is_symlink() {
                 return Err(Error::file(
                     own,

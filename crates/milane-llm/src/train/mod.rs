@@ -20,6 +20,7 @@ mod checkpoint;
 mod defaults;
 mod events;
 mod folder;
+mod forecast;
 mod graphs;
 mod network;
 mod optimizer;
@@ -36,6 +37,7 @@ mod trainer;
 
 pub(crate) use defaults::default_seq;
 pub use events::{Event, Outcome, Start, Step, Validation};
+pub use forecast::{Dispatch, Forecast};
 pub(crate) use network::Network;
 pub(crate) use plan::Plan;
 pub use run::Run;

@@ -64,8 +64,7 @@ impl Network {
             self.passes.clear();
         }
         if !self.passes.contains_key(&sum) {
-            let calls = self
-                .blocks(sum)
+            let calls = blocks(&self.model, self.staging, sum)
                 .into_iter()
                 .map(|(block, at)| self.bind(block, at));
             let calls = calls.collect::<Result<_>>()?;
@@ -80,39 +79,6 @@ impl Network {
         }
         self.passes[&sum].iter().try_for_each(Call::run)?;
         Ok(self.tensors.read(LOSS)?[0].into())
-    }
-
-    /// The dispatches of a pass, each with the number of layers before it.
-    fn blocks(&self, sum: Option<Sum>) -> Vec<(Block, usize)> {
-        let (prototypes, layers) = (self.model.prototypes(), self.model.config.layers);
-        let lowest = lowest_trained_layer(&self.model, self.staging);
-        let forward = |at: usize| {
-            if at < lowest {
-                Block::Layer(prototypes[at])
-            } else {
-                Block::Forward(prototypes[at])
-            }
-        };
-        let mut blocks = vec![(Block::Embedding, 0)];
-        blocks.extend((0..layers).map(|at| (forward(at), at)));
-        blocks.push((sum.map_or(Block::Loss, Block::Head), layers));
-        if let Some(sum) = sum {
-            blocks.extend(
-                (lowest..layers)
-                    .rev()
-                    .map(|at| (Block::Backward(prototypes[at], sum), at)),
-            );
-            if self.model.trains(Slot::EMBEDDING) {
-                // A tied embedding's sum already holds the classifier's part.
-                let sum = if self.model.config.tied {
-                    Sum::Continue
-                } else {
-                    sum
-                };
-                blocks.push((Block::EmbeddingBackward(sum), 0));
-            }
-        }
-        blocks
     }
 
     fn bind(&mut self, block: Block, at: usize) -> Result<Call> {
@@ -145,6 +111,39 @@ impl Network {
             _ => in_layer(name, at),
         })
     }
+}
+
+/// The dispatches of a pass, each with the number of layers before it.
+pub(super) fn blocks(model: &Model, staging: Staging, sum: Option<Sum>) -> Vec<(Block, usize)> {
+    let (prototypes, layers) = (model.prototypes(), model.config.layers);
+    let lowest = lowest_trained_layer(model, staging);
+    let forward = |at: usize| {
+        if at < lowest {
+            Block::Layer(prototypes[at])
+        } else {
+            Block::Forward(prototypes[at])
+        }
+    };
+    let mut blocks = vec![(Block::Embedding, 0)];
+    blocks.extend((0..layers).map(|at| (forward(at), at)));
+    blocks.push((sum.map_or(Block::Loss, Block::Head), layers));
+    if let Some(sum) = sum {
+        blocks.extend(
+            (lowest..layers)
+                .rev()
+                .map(|at| (Block::Backward(prototypes[at], sum), at)),
+        );
+        if model.trains(Slot::EMBEDDING) {
+            // A tied embedding's sum already holds the classifier's part.
+            let sum = if model.config.tied {
+                Sum::Continue
+            } else {
+                sum
+            };
+            blocks.push((Block::EmbeddingBackward(sum), 0));
+        }
+    }
+    blocks
 }
 
 /// The first layer that needs a backward pass, or the number of layers if none does.

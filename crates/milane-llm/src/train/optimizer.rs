@@ -62,10 +62,10 @@ impl Optimizer {
             let [squares, update] = match programs.entry(layer.map(|it| prototypes[it])) {
                 Entry::Occupied(known) => known.into_mut(),
                 Entry::Vacant(new) => {
-                    let squares = tensors.compile(&sum_of_squares(model, &slots, first)?)?;
+                    let squares = tensors.compile_exact(&sum_of_squares(model, &slots, first)?)?;
                     new.insert([
                         squares,
-                        tensors.compile(&update(model, *staging, &slots, first)?)?,
+                        tensors.compile_exact(&update(model, *staging, &slots, first)?)?,
                     ])
                 }
             };
@@ -126,7 +126,12 @@ fn sum_of_squares(model: &Model, slots: &[Slot], first: usize) -> milane::Result
 }
 
 /// Sets each master, its moments and its staged form, which a backend does in one pass.
-fn update(model: &Model, staging: Staging, slots: &[Slot], first: usize) -> milane::Result<Graph> {
+pub(super) fn update(
+    model: &Model,
+    staging: Staging,
+    slots: &[Slot],
+    first: usize,
+) -> milane::Result<Graph> {
     let builder = Builder::new();
     let for_matrices = builder.input(FOR_MATRICES, Type::f32([5]))?;
     let for_vectors = builder.input(FOR_VECTORS, Type::f32([5]))?;

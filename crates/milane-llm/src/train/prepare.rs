@@ -3,12 +3,13 @@
 
 use std::path::{Path, PathBuf};
 
-use milane::{Context, Saving};
+use milane::{Context, Options, Saving};
 
 use super::checkpoint::{self, Checkpoint, Progress};
 use super::defaults::{self, Hyper};
 use super::events::{Event, Start};
 use super::folder::{self, RunFolder};
+use super::forecast::Forecast;
 use super::network::Network;
 use super::plan::{Demand, Fit};
 use super::record::Record;
@@ -35,6 +36,29 @@ impl Run {
             begin(settings)
         }
     }
+
+    /// Plans and compiles the first step of a new run, with no weights and no folder.
+    pub fn forecast(settings: &Settings) -> Result<Forecast> {
+        settings.validate()?;
+        let draft = Draft::new(settings, settings.recipe.tokenizer.as_deref(), None, None)?;
+        let Draft {
+            context,
+            subject,
+            hyper,
+            staging,
+            fit,
+            ..
+        } = &draft;
+        let rows = subject.dataset.step(hyper.seed, 0, hyper.rows());
+        Forecast::new(
+            draft.start(out_or_default(settings)),
+            context,
+            &subject.model,
+            *staging,
+            fit.plan,
+            &rows,
+        )
+    }
 }
 
 fn begin(settings: &Settings) -> Result<Run> {
@@ -42,6 +66,7 @@ fn begin(settings: &Settings) -> Result<Run> {
         RunFolder::check_vacant(out, settings.force)?;
     }
     let draft = Draft::new(settings, settings.recipe.tokenizer.as_deref(), None, None)?;
+    draft.check_space(settings, false)?;
     let trainer = draft.trainer(None)?;
     let path = match &settings.out {
         Some(out) => out.clone(),
@@ -75,6 +100,7 @@ fn resume(asked: &Settings) -> Result<Run> {
         Some(&earlier),
         checkpoint.as_ref(),
     )?;
+    draft.check_space(&settings, checkpoint.is_some())?;
     let trainer = draft.trainer(checkpoint.as_ref())?;
     draft.record.save(path)?;
     let Progress {
@@ -109,7 +135,14 @@ impl Draft {
         earlier: Option<&Record>,
         checkpoint: Option<&Checkpoint>,
     ) -> Result<Self> {
-        let context = settings.conduct.hardware.open(true)?;
+        let (hardware, options) = (
+            &settings.conduct.hardware,
+            settings.conduct.hardware.options(),
+        );
+        let plan = earlier
+            .and_then(|it| it.plan_on(hardware))
+            .unwrap_or(options.plan);
+        let context = hardware.open_as(Options { plan, ..options }, true)?;
         let corpus = Corpus::read(&settings.data)?;
         let source = open_source(settings, checkpoint)?;
         let mut recipe = settings.recipe.anchored()?;
@@ -158,8 +191,6 @@ impl Draft {
             batch: hyper.batch,
         }
         .fit(split, &settings.conduct)?;
-        let out = settings.out.as_deref().unwrap_or(Path::new("runs"));
-        folder::check_space(out, checkpoint::space_needed(model, checkpoint.is_some()))?;
 
         let data = settings
             .data
@@ -175,6 +206,7 @@ impl Draft {
             conduct,
             schedule,
             split: fit.split,
+            plan: context.options().plan.clone(),
         };
         earlier.map_or(Ok(()), |earlier| record.check_data(earlier))?;
         Ok(Self {
@@ -186,6 +218,13 @@ impl Draft {
             fit,
             progress,
         })
+    }
+
+    fn check_space(&self, settings: &Settings, has_saved: bool) -> Result<()> {
+        folder::check_space(
+            out_or_default(settings),
+            checkpoint::space_needed(&self.subject.model, has_saved),
+        )
     }
 
     /// Puts the weights and the moments on the device.
@@ -216,7 +255,12 @@ impl Draft {
         trainer: Trainer,
         is_saved: bool,
     ) -> Run {
-        let start = self.start(folder.path());
+        let programs = Some(folder.path().join(folder::PROGRAMS))
+            .filter(|it| self.context.write_programs_to(it));
+        let start = Start {
+            programs: programs.map(|it| it.to_string_lossy().into_owned().into()),
+            ..self.start(folder.path())
+        };
         let Self {
             subject,
             record,
@@ -270,6 +314,7 @@ impl Draft {
             seed,
             recompute: self.fit.plan.saving == Saving::Nothing,
             memory_bytes: self.fit.bytes,
+            programs: None,
         }
     }
 }
@@ -297,6 +342,10 @@ fn open_source(settings: &Settings, checkpoint: Option<&Checkpoint>) -> Result<S
         (source.weights, source.adapter, source.optimizer) = (None, None, None);
     }
     Ok(source)
+}
+
+fn out_or_default(settings: &Settings) -> &Path {
+    settings.out.as_deref().unwrap_or(Path::new("runs"))
 }
 
 /// Another trainer's moments, if they belong to the weights being trained.

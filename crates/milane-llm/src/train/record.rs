@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use milane::AnePlan;
 use serde::{Deserialize, Serialize};
 
 use super::folder::RECORD;
@@ -9,6 +10,7 @@ use super::schedule::Schedule;
 use super::settings::{Conduct, Recipe, Settings};
 use crate::error::{Error, Result};
 use crate::files;
+use crate::hardware::Hardware;
 use crate::location::absolute;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -24,6 +26,9 @@ pub(super) struct Record {
     pub schedule: Schedule,
     /// Into how many micro-batches each batch is split. The order of the sums depends on it.
     pub split: usize,
+    /// The forms and the costs that the device's programs were planned with.
+    #[serde(default)]
+    pub plan: AnePlan,
 }
 
 impl Record {
@@ -80,6 +85,15 @@ impl Record {
             ..asked.clone()
         };
         settings.validate().map(|()| settings)
+    }
+
+    /// The plan that makes a resumed run exact, unless it has moved to other hardware.
+    pub fn plan_on(&self, hardware: &Hardware) -> Option<AnePlan> {
+        let is_same = Hardware {
+            threads: hardware.threads,
+            ..self.conduct.hardware
+        } == *hardware;
+        is_same.then(|| self.plan.clone())
     }
 
     /// Refuses to go on from `earlier` with other tokens.

@@ -4,6 +4,8 @@ use std::fs;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+use milane::Counters;
+
 use super::checkpoint::{self, Progress};
 use super::defaults::{Hyper, Kind};
 use super::events::{Event, Outcome, Start, Step, Validation};
@@ -37,6 +39,8 @@ struct Caller<'a> {
     listener: &'a mut dyn FnMut(&Event),
     /// The tokens and milliseconds of each step.
     paces: Vec<(usize, f64)>,
+    /// Those of the last step.
+    counts: Option<Counters>,
 }
 
 impl Caller<'_> {
@@ -64,6 +68,7 @@ impl Run {
             stop,
             listener: &mut listener,
             paces: Vec::new(),
+            counts: None,
         };
         let outcome = self
             .train_and_save(caller)
@@ -89,6 +94,7 @@ impl Run {
             self.progress,
             outcome,
             &mut caller.paces,
+            caller.counts,
             sample,
         ))
     }
@@ -143,7 +149,11 @@ impl Run {
             .subject
             .dataset
             .step(hyper.seed, step - 1, hyper.rows());
-        let Some(gradients) = self.trainer.gradients(&rows, caller.stop)? else {
+        let before = self.context().counters();
+        let Some(gradients) = self
+            .trainer
+            .gradients(&rows, self.progress.scale, caller.stop)?
+        else {
             return Ok(());
         };
         self.require_finite("loss", gradients.loss, step)?;
@@ -157,6 +167,12 @@ impl Run {
             began.elapsed().as_micros() as f64 / 1e3,
         );
         caller.paces.push((tokens, step_ms));
+        self.progress.scale = gradients.next_scale;
+        let since = |(now, before): (Counters, Counters)| Counters {
+            compiles: now.compiles,
+            ..now - before
+        };
+        caller.counts = self.context().counters().zip(before).map(since);
         let event = Step {
             step,
             loss: gradients.loss,
@@ -164,6 +180,8 @@ impl Run {
             grad_norm: gradients.norm,
             tokens,
             step_ms,
+            scale: caller.counts.map(|_| gradients.scale),
+            counts: caller.counts,
         };
         caller.tell(&mut self.folder, Event::Step(event))
     }

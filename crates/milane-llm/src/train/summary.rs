@@ -2,11 +2,13 @@
 
 use std::fmt;
 
+use milane::Counters;
 use serde::Serialize;
 
 use super::checkpoint::Progress;
 use super::events::{Outcome, Start, Validation};
 use super::folder::BEST;
+use super::forecast::Tally;
 
 /// The best weights are worth a mention when their loss is this share below the last.
 const CLEARLY_BETTER: f64 = 0.01;
@@ -30,6 +32,8 @@ pub struct Summary {
     pub step_ms: Option<f64>,
     /// Their tokens over their time.
     pub tokens_per_s: Option<f64>,
+    /// On a device beside the CPU, the last step's counts.
+    pub counts: Option<Counters>,
     /// A prompt from the data, continued by the model.
     pub sample: Option<String>,
     /// The resolved settings.
@@ -43,6 +47,7 @@ impl Summary {
         progress: Progress,
         outcome: Outcome,
         paces: &mut [(usize, f64)],
+        counts: Option<Counters>,
         sample: Option<String>,
     ) -> Self {
         let Progress {
@@ -50,6 +55,7 @@ impl Summary {
             loss,
             validation,
             best,
+            ..
         } = progress;
         paces.sort_by(|a, b| a.1.total_cmp(&b.1));
         let (tokens, ms) = paces
@@ -64,6 +70,7 @@ impl Summary {
             best,
             step_ms: paces.get(paces.len() / 2).map(|pace| pace.1),
             tokens_per_s: (ms > 0.0).then(|| tokens as f64 / ms * 1e3),
+            counts,
             sample,
             settings,
         }
@@ -82,6 +89,18 @@ impl fmt::Display for Summary {
         }
         if let Some(sample) = &self.sample {
             write!(f, "\n{}\n\n", sample.trim())?;
+        }
+        if let Some(counts) = self.counts {
+            writeln!(
+                f,
+                "The last step on {}: {}; {} compiles in all",
+                self.settings.device,
+                Tally(counts),
+                counts.compiles
+            )?;
+        }
+        if let Some(programs) = &self.settings.programs {
+            writeln!(f, "Its MIL programs are in {}", programs.display())?;
         }
         match (self.validation_loss, self.loss) {
             (Some(loss), _) => write!(f, "Validation loss {loss:.4} after {step} steps. ")?,

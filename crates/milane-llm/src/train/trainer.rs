@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use milane::Role;
+use milane::{GradientScale, Role};
 
 use super::graphs::Sum;
 use super::network::Network;
@@ -19,7 +19,9 @@ pub(super) struct Gradients {
     pub loss: f64,
     pub norm: f64,
     /// The factor that the sums carry.
-    scale: f32,
+    pub scale: f32,
+    /// The one for the next step.
+    pub next_scale: GradientScale,
 }
 
 /// Reads the first or the second moment of a weight.
@@ -28,8 +30,6 @@ pub(super) type Moments<'a> = &'a dyn Fn(Slot, usize) -> Result<Stored>;
 pub(super) struct Trainer {
     pub network: Network,
     optimizer: Optimizer,
-    /// The factor on the loss that keeps gradients within the device's range.
-    scale: f32,
 }
 
 impl Trainer {
@@ -48,29 +48,39 @@ impl Trainer {
             }
         }
         let optimizer = Optimizer::new(&mut network)?;
-        Ok(Self {
-            network,
-            optimizer,
-            scale: 1.0,
-        })
+        Ok(Self { network, optimizer })
     }
 
     /// Sums the gradients of these rows, or gives `None` once `stop` is set. It changes no weight,
     /// so it can be done again.
-    pub fn gradients(&mut self, rows: &[Row], stop: &AtomicBool) -> Result<Option<Gradients>> {
-        let (mut loss, mut sum) = (0.0, Sum::Start);
-        for batch in pack(rows, self.network.plan.packing) {
-            if stop.load(Ordering::Relaxed) {
-                return Ok(None);
+    pub fn gradients(
+        &mut self,
+        rows: &[Row],
+        mut next_scale: GradientScale,
+        stop: &AtomicBool,
+    ) -> Result<Option<Gradients>> {
+        let (batches, context) = (
+            pack(rows, self.network.plan.packing),
+            self.network.tensors.context().clone(),
+        );
+        let (loss, scale) = next_scale.run(&context, |scale| -> Result<_> {
+            let (mut loss, mut sum) = (0.0, Sum::Start);
+            for batch in &batches {
+                if stop.load(Ordering::Relaxed) {
+                    return Ok(None);
+                }
+                loss += self.network.backpropagate(batch, scale, sum)?;
+                sum = Sum::Continue;
             }
-            loss += self.network.backpropagate(&batch, self.scale, sum)?;
-            sum = Sum::Continue;
-        }
-        let norm = self.optimizer.norm(&self.network.tensors)? / f64::from(self.scale);
+            Ok(Some(loss))
+        })?;
+        let Some(loss) = loss else { return Ok(None) };
+        let norm = self.optimizer.norm(&self.network.tensors)? / f64::from(scale);
         Ok(Some(Gradients {
             loss,
             norm,
-            scale: self.scale,
+            scale,
+            next_scale,
         }))
     }
 

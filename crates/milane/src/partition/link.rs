@@ -28,6 +28,7 @@ pub(super) fn link(
         .map(|device| device.prepare(graph))
         .transpose()
         .map_err(Failure::Device)?;
+    let prepared = prepared.map(|graph| context.optimize(graph)).transpose()?;
     let graph = without_device_sums(&context.0, prepared.as_ref().unwrap_or(graph))?;
     let placement = Placement::new(&context.0, &graph, choice);
     let stages = placement.stages(

@@ -5,5 +5,7 @@ mod conversion;
 mod convert;
 mod coreml;
 mod dynamic_shapes;
+mod neural_engine;
+mod partition;
 mod raw;
 mod sharing;

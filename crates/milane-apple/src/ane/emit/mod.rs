@@ -5,6 +5,7 @@
 //! that cannot be emitted spoils the [`Emitter`], which reports the first cause at the end; so
 //! lowerings read like their formulas.
 
+mod integer;
 mod math;
 mod movement;
 mod product;
@@ -55,6 +56,10 @@ pub(super) enum Size {
     Weight,
     /// A constant, with its largest magnitude.
     Constant(f64),
+    /// At most this in magnitude.
+    Bounded(f64),
+    /// Whole numbers, which this int8 value also holds.
+    Steps(Var),
 }
 
 /// An fp16 tensor in the function.
@@ -265,6 +270,11 @@ impl<'e> Half<'e> {
         }
     }
 
+    fn is_scalar(self) -> bool {
+        self.var
+            .is_some_and(|var| self.emitter.builder.borrow().shape(var).is_empty())
+    }
+
     /// The elements as a MIL value of exactly `shape`.
     fn view(self, shape: &[usize]) -> Option<Var> {
         self.emitter.check_shape(shape);
@@ -299,9 +309,12 @@ impl<'e> Half<'e> {
         );
         let axes =
             fold((0..shape.len()).map(|axis| (shape[axis], [left[axis] > 1, right[axis] > 1])));
-        let view = |side: usize, value: Self| match value.size {
-            Size::Constant(_) if value.shape.count() == 1 => value.view(&[]),
-            _ => value.view(&lengths(&axes, |spans| spans[side])),
+        // A scalar stays one, unless both are.
+        let view = |side: usize, value: Self| match value.is_scalar()
+            && (side == 1 || !other.is_scalar())
+        {
+            true => value.var,
+            false => value.view(&lengths(&axes, |spans| spans[side])),
         };
         let operands = view(0, self).zip(view(1, other));
         let var = operands.and_then(|(x, y)| self.emitter.push(Op::Binary { kind, x, y }));

@@ -7,15 +7,20 @@ use super::{Half, Shape, Size};
 use crate::ane::Feature;
 use crate::ane::layout::MAX_AXIS;
 
+/// Compile time grows steeply from 12 branches that meet again.
+const MAX_RUNS: usize = 11;
+
 impl Half<'_> {
     /// The result of moving this value's elements about.
     fn moved(self, var: Option<Var>, shape: Shape) -> Self {
-        let size = if self.size == Size::Probability {
-            Size::Unknown
-        } else {
-            self.size
-        };
-        self.derive(var, shape).sized(size)
+        self.derive(var, shape).sized(self.size_once_moved())
+    }
+
+    fn size_once_moved(self) -> Size {
+        match self.size {
+            Size::Probability | Size::Steps(_) => Size::Unknown,
+            size => size,
+        }
     }
 
     /// Axis `i` of the result is axis `order[i]` of this value.
@@ -144,6 +149,62 @@ impl Half<'_> {
         }
     }
 
+    /// The entries along `axis` at `indices`, as slices of evenly spaced runs.
+    pub fn pick(self, axis: usize, indices: &[usize]) -> Self {
+        let (length, first) = (self.shape[axis], indices[0]);
+        let (count, stride) = (
+            indices.len(),
+            indices.get(1).map_or(1, |next| next.saturating_sub(first)),
+        );
+        let split = |outer: usize, inner: usize| {
+            [
+                &self.shape[..axis],
+                &[outer, inner],
+                &self.shape[axis + 1..],
+            ]
+            .concat()
+        };
+        let start = first.min(length.saturating_sub(count * stride));
+        let is_even = indices
+            .iter()
+            .enumerate()
+            .all(|(at, &index)| index == first + at * stride);
+        if is_even && first - start < stride && count * stride <= length {
+            let rows = self
+                .slice(axis, start, count * stride)
+                .reshape(&split(count, stride));
+            return rows
+                .slice(axis + 1, first - start, 1)
+                .reshape(&self.shape.with(axis, count));
+        }
+        let times = count / length;
+        if times * length == count
+            && indices
+                .iter()
+                .enumerate()
+                .all(|(at, &index)| index == at / times)
+        {
+            return self
+                .reshape(&split(length, 1))
+                .expand(&split(length, times))
+                .reshape(&self.shape.with(axis, count));
+        }
+        let runs: Vec<&[usize]> = indices
+            .chunk_by(|a, b| a + 1 == *b)
+            .take(MAX_RUNS + 1)
+            .collect();
+        self.emitter.require(runs.len() <= MAX_RUNS, || {
+            format!("it picks more than {MAX_RUNS} separate runs")
+        });
+        Self::concat(
+            &runs
+                .iter()
+                .map(|run| self.slice(axis, run[0], run.len()))
+                .collect::<Vec<_>>(),
+            axis,
+        )
+    }
+
     /// Broadcasts to `shape`.
     pub fn expand(self, shape: &[usize]) -> Self {
         let own = self.shape.raised(shape.len());
@@ -155,7 +216,7 @@ impl Half<'_> {
         if added.count() == 1 {
             return self.reshape(shape);
         }
-        (self * self.emitter.table("ones", &added, |_| 1.0)).sized(self.size)
+        (self * self.emitter.table("ones", &added, |_| 1.0)).sized(self.size_once_moved())
     }
 
     /// Adds entries of `value` before and after `axis`.

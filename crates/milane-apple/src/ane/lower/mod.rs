@@ -1,15 +1,17 @@
 //! From a graph to one MIL function.
 
 mod attention;
+mod integer;
 mod layers;
 mod node;
 mod primitive;
 
-use milane_graph::{Array, DataType, Graph, NodeId, Reason, Role, gradient_name};
+use milane_graph::{Array, DataType, Graph, Node, NodeId, Reason, Role, Value, gradient_name};
 use milane_kernels::{Element, Pool, Rows, convert_rows_measured};
 use milane_mil::{Function, Reduce};
 
 pub(super) use self::attention::HIDDEN;
+pub(super) use self::integer::{is_exact_on_bytes, is_parameter};
 use self::node::Operands;
 use super::Capabilities;
 use super::emit::{Emitter, Half, LARGEST, Size};
@@ -88,35 +90,37 @@ pub(super) fn lower(
         .chain(graph.outputs().iter().map(|port| port.value));
     read.for_each(|value| is_read[value.index()] = true);
 
-    for node in graph.nodes() {
-        if let Some(data) = graph.constant(node.output()) {
-            values[node.output().index()] = Some(constant(emitter, data, pool)?);
-        } else if !node.op.is_source() {
-            let slots = node
-                .slots
-                .iter()
-                .map(|slot| values[(*slot)?.index()])
-                .collect();
-            let wanted = node
-                .outputs
-                .iter()
-                .map(|value| is_read[value.index()])
-                .collect();
-            let results = Operands {
-                graph,
-                node,
-                slots,
-                wanted,
-            }
-            .lower();
-            let results = results.and_then(|results| emitter.check().map(|()| results));
-            for (value, result) in node
-                .outputs
-                .iter()
-                .zip(results.map_err(|cause| format!("{node}: {cause}"))?)
+    for node in graph.nodes().iter().filter(|node| !node.op.is_source()) {
+        let mut slots = Vec::new();
+        for value in tensors(graph, node) {
+            if let Some((value, data)) =
+                value.and_then(|value| Some((value, graph.constant(value)?)))
+                && values[value.index()].is_none()
             {
-                values[value.index()] = result;
+                values[value.index()] = Some(constant(emitter, data, pool)?);
             }
+            slots.push(value.and_then(|value| values[value.index()]));
+        }
+        let wanted = node
+            .outputs
+            .iter()
+            .map(|value| is_read[value.index()])
+            .collect();
+        let results = Operands {
+            emitter,
+            graph,
+            node,
+            slots,
+            wanted,
+        }
+        .lower();
+        let results = results.and_then(|results| emitter.check().map(|()| results));
+        for (value, result) in node
+            .outputs
+            .iter()
+            .zip(results.map_err(|cause| format!("{node}: {cause}"))?)
+        {
+            values[value.index()] = result;
         }
     }
     let mut results: Vec<Half<'_>> = graph
@@ -143,6 +147,14 @@ pub(super) fn lower(
     })
 }
 
+/// For each of a node's slots, the operand that it needs as a tensor.
+fn tensors<'a>(graph: &'a Graph, node: &'a Node) -> impl Iterator<Item = Option<Value>> + 'a {
+    (0..node.slots.len()).map(|slot| {
+        node.optional(slot)
+            .filter(|_| !is_parameter(graph, node, slot))
+    })
+}
+
 /// Lowers one node between stand-in ports, to find out whether that can be done.
 pub(super) fn try_node(
     graph: &Graph,
@@ -161,11 +173,9 @@ pub(super) fn try_node(
             half
         }
     };
-    let slots = node
-        .slots
-        .iter()
+    let slots = tensors(graph, node)
         .enumerate()
-        .map(|(at, slot)| Some(stand_in(format!("i{at}"), (*slot)?)))
+        .map(|(at, slot)| Some(stand_in(format!("i{at}"), slot?)))
         .collect();
     node.outputs
         .iter()
@@ -173,6 +183,7 @@ pub(super) fn try_node(
         .for_each(|(at, &value)| _ = stand_in(format!("o{at}"), value));
     emitter.check()?;
     Operands {
+        emitter,
         graph,
         node,
         slots,

@@ -1,15 +1,16 @@
 //! Picks the lowering of one node.
 
 use milane_graph::ops::{self, LayerNorm};
-use milane_graph::{Graph, Node, Op, Reason};
+use milane_graph::{Array, Graph, Node, Op, Reason};
 
 use super::attention::Attention;
 use super::layers::{rms_norm, rms_norm_grad, rope, standardized, swiglu_grad};
-use super::primitive;
-use crate::ane::emit::{Half, Sides, Size};
+use super::{integer, primitive};
+use crate::ane::emit::{Emitter, Half, Sides, Size};
 
 /// A node, with its operands in the function.
 pub(super) struct Operands<'a, 'e> {
+    pub emitter: &'e Emitter<'e>,
     pub graph: &'a Graph,
     pub node: &'a Node,
     pub slots: Vec<Option<Half<'e>>>,
@@ -27,6 +28,10 @@ impl<'e> Operands<'_, 'e> {
             .expect("the builder checks required operands")
     }
 
+    pub fn constant(&self, slot: usize) -> Option<&Array> {
+        self.graph.constant(self.node.optional(slot)?)
+    }
+
     /// The shape of the first result.
     pub fn shape(&self) -> Vec<usize> {
         self.graph.ty(self.node.output()).sizes()
@@ -40,6 +45,7 @@ impl<'e> Operands<'_, 'e> {
                 .map(Some)
                 .into(),
             Op::SwiGluGrad(_) => swiglu_grad(at(0), at(1), at(2).gradient()).map(Some).into(),
+            Op::Dequantize(_) => vec![Some(integer::dequantize(self.emitter, self)?)],
             Op::Attention(op) => self.attention(op, 0).forward().map(Some).into(),
             Op::AttentionGrad(op) => {
                 // A classifier's `dout` does not carry the scale of the loss.
@@ -61,13 +67,21 @@ impl<'e> Operands<'_, 'e> {
         Ok(match &self.node.op {
             Op::Cast(_) | Op::Reshape(_) => x,
             Op::Unary(op) => primitive::unary(*op, x)?,
+            Op::Binary(op) if op.is_predicate() => integer::predicate(*op, x, at(1)),
+            Op::Where(_) => x.min(1.0).select(at(1), at(2)),
+            Op::Quantize(_) => integer::quantize(self)?,
+            Op::Gather(op) => primitive::gather(op.axis, x, self.constant(1))?,
+            Op::Reverse(op) => op.0.iter().fold(x, |x, &axis| {
+                x.pick(axis, &(0..x.shape[axis]).rev().collect::<Vec<_>>())
+            }),
+            Op::CumulativeSum(op) => primitive::cumulative_sum(op, x)?,
             Op::Binary(op) => primitive::binary(*op, self)?,
             Op::Clamp(op) => x.clamp(op.min.to_f64(), op.max.to_f64()),
             Op::Reduce(op) => primitive::reduce(op, x)?,
             Op::Softmax(op) => x.softmax(op.axis),
             Op::Expand(_) => x.expand(&self.shape()),
             Op::Transpose(op) => x.transpose(&op.0),
-            Op::Slice(op) => primitive::slice(op, x)?,
+            Op::Slice(op) => primitive::slice(op, x),
             Op::Concat(op) => Half::concat(
                 &self.slots.iter().flatten().copied().collect::<Vec<_>>(),
                 op.axis,

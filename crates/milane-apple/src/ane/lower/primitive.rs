@@ -3,17 +3,22 @@
 use milane_graph::ops::{
     self, Binary, FilterLayout, ImageLayout, PadMode, Pooling, Reduction, Transpose, Unary,
 };
-use milane_graph::{Dim, Reason};
+use milane_graph::{Array, Dim, Number, Reason};
+use milane_mil::lower::pool_window;
 use milane_mil::{Pool, Reduce, Window};
 
 use super::node::Operands;
-use crate::ane::emit::{Half, SAFE_SUM};
+use crate::ane::emit::{Half, SAFE_SUM, Sides, Size};
 
 pub(super) const NO_SAFE_FORM: &str = "the Neural Engine has no safe form of this op";
+
+const MAX_CUMULATIVE: usize = 1024;
 
 pub(super) fn unary(op: Unary, x: Half<'_>) -> Result<Half<'_>, Reason> {
     Ok(match op {
         Unary::Identity => x,
+        Unary::Sign => x.is_positive() - (-x).is_positive(),
+        Unary::LogicalNot => 1.0 - x.min(1.0),
         Unary::Abs => x.abs(),
         Unary::Erf => x.erf(),
         Unary::Exp => x.exp(),
@@ -48,14 +53,12 @@ pub(super) fn binary<'e>(op: Binary, operands: &Operands<'_, 'e>) -> Result<Half
         Binary::Min => x.min(y),
         Binary::Prelu => x.relu() + x.min(0.0) * y,
         Binary::Pow => {
-            let exponent = operands
-                .graph
-                .constant(operands.node.input(1))
-                .filter(|data| data.ty().count() == 1);
+            let exponent = operands.constant(1).filter(|data| data.ty().count() == 1);
             match exponent
                 .and_then(|data| data.numbers().next())
                 .map(|number| number.to_f64())
             {
+                Some(1.0) => x,
                 Some(2.0) => x * x,
                 Some(3.0) => x * x * x,
                 Some(exponent) if exponent.fract() != 0.0 => x.pow(exponent),
@@ -96,13 +99,64 @@ pub(super) fn reduce<'e>(op: &ops::Reduce, x: Half<'e>) -> Result<Half<'e>, Reas
     })
 }
 
-pub(super) fn slice<'e>(op: &ops::Slice, x: Half<'e>) -> Result<Half<'e>, Reason> {
-    if op.strides.iter().any(|&stride| stride != 1) {
-        return Err("the Neural Engine has no safe strided slice".into());
+pub(super) fn slice<'e>(op: &ops::Slice, x: Half<'e>) -> Half<'e> {
+    (0..x.rank()).fold(x, |x, axis| {
+        match (
+            op.starts[axis].bound(),
+            op.sizes[axis].bound(),
+            op.strides[axis],
+        ) {
+            (start, size, 1) => x.slice(axis, start, size),
+            (start, size, stride) => x.pick(
+                axis,
+                &(start..start + size).step_by(stride).collect::<Vec<_>>(),
+            ),
+        }
+    })
+}
+
+pub(super) fn gather<'e>(
+    axis: usize,
+    x: Half<'e>,
+    indices: Option<&Array>,
+) -> Result<Half<'e>, Reason> {
+    let (indices, length) = (
+        indices.ok_or("the Neural Engine has no indexing")?,
+        x.shape[axis] as f64,
+    );
+    let within = |index: Number| {
+        index
+            .to_f64()
+            .clamp(-length, length - 1.0)
+            .rem_euclid(length) as usize
+    };
+    Ok(x.pick(axis, &indices.numbers().map(within).collect::<Vec<_>>()))
+}
+
+/// A product with a triangle of ones.
+pub(super) fn cumulative_sum<'e>(op: &ops::CumulativeSum, x: Half<'e>) -> Result<Half<'e>, Reason> {
+    let (length, last) = (x.shape[op.axis], x.rank() - 1);
+    if length > MAX_CUMULATIVE {
+        return Err(format!("the axis is longer than {MAX_CUMULATIVE}"));
     }
-    Ok((0..x.rank()).fold(x, |x, axis| {
-        x.slice(axis, op.starts[axis].bound(), op.sizes[axis].bound())
-    }))
+    let is_summed = |at: usize| {
+        let (from, to) = if op.reversed {
+            (at % length, at / length)
+        } else {
+            (at / length, at % length)
+        };
+        from + usize::from(op.exclusive) <= to
+    };
+    let triangle = x
+        .emitter()
+        .table(&format!("{op:?}"), &[length, length], |at| {
+            f32::from(is_summed(at))
+        });
+    let moved = x.swap(op.axis, last);
+    let sums = moved
+        .reshape(&[x.shape.count() / length, length])
+        .matmul(triangle.sized(Size::Constant(1.0)), Sides::PLAIN);
+    Ok(sums.reshape(&moved.shape).swap(op.axis, last))
 }
 
 pub(super) fn tile<'e>(repetitions: &[usize], x: Half<'e>) -> Half<'e> {
@@ -154,9 +208,7 @@ fn as_nchw<'e>(
 }
 
 pub(super) fn conv<'e>(op: &ops::Conv2d, operands: &Operands<'_, 'e>) -> Result<Half<'e>, Reason> {
-    if operands.graph.constant(operands.node.input(1)).is_none()
-        || op.filter_layout != FilterLayout::Oihw
-    {
+    if operands.constant(1).is_none() || op.filter_layout != FilterLayout::Oihw {
         return Err("only a constant filter is safe".into());
     }
     let ops::Sliding {
@@ -183,47 +235,21 @@ pub(super) fn pool<'e>(
     x: Half<'e>,
     result: &[usize],
 ) -> Result<Half<'e>, Reason> {
-    let (
-        ops::Sliding {
-            mut padding,
-            strides,
-            dilations,
-        },
-        layout,
-    ) = (op.options.sliding, op.options.layout);
-    let [image, result] =
-        [&x.shape[..], result].map(|shape| [2, 3].map(|axis| shape[layout.axes()[axis]]));
-    let kernel = op.options.window.unwrap_or(image);
     let kind = match op.kind {
-        Pooling::Max if dilations == [1; 2] => Pool::Max,
-        Pooling::Average if dilations == [1; 2] => Pool::Average,
-        _ => return Err(NO_SAFE_FORM.into()),
+        Pooling::Max => Pool::Max,
+        Pooling::Average => Pool::Average,
+        Pooling::L2 => return Err(NO_SAFE_FORM.into()),
     };
-    if kernel == image && padding == [0; 4] && result == [1; 2] {
-        let axes = &layout.axes()[2..];
+    let (kernel, window) = pool_window(op, &x.shape, result)
+        .ok_or("the window is dilated, or lies wholly in the padding")?;
+    let layout = op.options.layout;
+    let axes = &layout.axes()[2..];
+    if window.pad == [0; 4] && kernel == [0, 1].map(|at| x.shape[axes[at]]) {
         return Ok(if kind == Pool::Max {
             x.reduce(Reduce::Max, axes)
         } else {
             x.mean(axes)
         });
     }
-    // MIL rounds the result's size down, so rounding up is more padding at the end.
-    for axis in 0..2 {
-        let reach = (result[axis] - 1) * strides[axis] + kernel[axis];
-        padding[2 * axis + 1] = reach.saturating_sub(image[axis] + padding[2 * axis]);
-        if padding[2 * axis].max(padding[2 * axis + 1]) >= kernel[axis] {
-            return Err("a window lies wholly in the padding".into());
-        }
-    }
-    Ok(as_nchw(x, layout, |image| {
-        image.pool(
-            kind,
-            kernel,
-            Window {
-                strides,
-                pad: padding,
-                ..Window::default()
-            },
-        )
-    }))
+    Ok(as_nchw(x, layout, |image| image.pool(kind, kernel, window)))
 }

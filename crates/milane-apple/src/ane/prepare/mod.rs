@@ -8,7 +8,7 @@ mod classifier;
 mod mask;
 
 use milane_graph::ops::{Conv2d, FilterLayout};
-use milane_graph::{Graph, Node, Op, Operand, Result, Site};
+use milane_graph::{Builder, Graph, Node, Op, Operand, Result, Site, Value};
 
 /// Ends the label of a node that must compute in float32, on the host.
 const ON_HOST: &str = "host part";
@@ -42,6 +42,28 @@ pub(super) fn prepare(graph: &Graph, is_eligible: impl Fn(&Node) -> bool) -> Res
         }
         _ => Ok(None),
     })
+}
+
+/// The decomposition of `node`, as a graph of its own.
+pub(super) fn spelling(graph: &Graph, node: &Node) -> Result<Graph> {
+    let builder = Builder::allowing_empty_tensors();
+    let input = |(at, slot): (usize, &Option<Value>)| {
+        slot.map(|value| builder.input(&at.to_string(), graph.ty(value).clone()))
+            .transpose()
+    };
+    let slots = node
+        .slots
+        .iter()
+        .enumerate()
+        .map(input)
+        .collect::<Result<Vec<_>>>()?;
+    let results = builder.decompose(&node.op, &slots)?.unwrap_or_default();
+    builder.build(
+        results
+            .into_iter()
+            .enumerate()
+            .map(|(at, result)| (at.to_string(), result)),
+    )
 }
 
 /// Constant folding then does the transposition.
