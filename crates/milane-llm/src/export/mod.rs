@@ -1,0 +1,160 @@
+//! Writes a model, with its adapter merged in, for other tools. One tensor is in memory at a time.
+
+mod defaults;
+mod gguf;
+mod hf;
+mod llama2c;
+mod ollama;
+mod vocabulary;
+
+use std::fmt;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+
+use crate::chat::ChatOptions;
+use crate::config::{Config, Parameter};
+use crate::error::{At, Error, Result};
+use crate::source::Source;
+use crate::tokenizer::Tokenizer;
+use crate::weights::{Dtype, Stored, Weights};
+
+/// The tools that a model can be written for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    /// A folder for transformers, mlx-lm and vLLM.
+    Hf,
+    /// One file for llama.cpp, and a Modelfile for Ollama.
+    Gguf,
+    /// A checkpoint and a tokenizer for llama2.c's `run`.
+    Llama2c,
+}
+
+/// How the matrices are stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Storage {
+    /// As plain numbers.
+    Float(Dtype),
+    /// GGUF's `Q8_0`.
+    Int8,
+    /// GGUF's `Q4_0`, with the embedding and the classifier in `Q8_0`.
+    Int4,
+}
+
+/// What to write, and where.
+#[derive(Clone, Debug)]
+pub struct ExportOptions {
+    /// The format.
+    pub format: Format,
+    /// The file, or for [`Format::Hf`] the folder.
+    pub out: PathBuf,
+    /// By default the model's own type, or a wider one where that would round an adapter away.
+    pub storage: Option<Storage>,
+    /// A tokenizer's file, folder or Hub id, in place of the model's.
+    pub tokenizer: Option<String>,
+    /// Defaults to build into the chat template, in place of those that the run recorded.
+    pub chat: ChatOptions,
+    /// Whether existing files may be replaced.
+    pub force: bool,
+}
+
+/// What was written.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Exported {
+    /// The model, then what goes with it.
+    pub files: Vec<PathBuf>,
+    /// The size of the weights' file.
+    pub bytes: u64,
+    /// What the user should know about them.
+    pub notes: Vec<String>,
+}
+
+impl fmt::Display for Exported {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let files: Vec<String> = self.files.iter().map(|it| it.display().to_string()).collect();
+        write!(f, "wrote {} ({})", files.join(" and "), indicatif::DecimalBytes(self.bytes))?;
+        self.notes.iter().try_for_each(|note| write!(f, "\n{note}"))
+    }
+}
+
+/// Exports a model. `progress` is told after each tensor how many numbers are done, and of how many.
+pub fn export(source: &Source, options: &ExportOptions, mut progress: impl FnMut(usize, usize)) -> Result<Exported> {
+    let tokenizer = match &options.tokenizer {
+        Some(name) => Some(Tokenizer::open(name)?),
+        None => source.tokenizer()?,
+    };
+    if let Some(tokenizer) = &tokenizer && tokenizer.len() > source.config.vocab {
+        let (ids, rows) = (tokenizer.len(), source.config.vocab);
+        return Err(Error::Invalid(format!("the tokenizer has {ids} tokens, but the model only {rows}")));
+    }
+    let mut job = Job {
+        source,
+        config: &source.config,
+        weights: source.require_weights()?,
+        chat: options.chat.clone().or(&source.chat),
+        tokenizer,
+        options,
+        done: 0,
+        progress: &mut progress,
+    };
+    match options.format {
+        Format::Hf => hf::write(&mut job),
+        Format::Gguf => gguf::write(&mut job),
+        Format::Llama2c => llama2c::write(&mut job),
+    }
+}
+
+/// What every format's writer works from.
+struct Job<'a> {
+    source: &'a Source,
+    config: &'a Config,
+    weights: &'a Weights,
+    tokenizer: Option<Tokenizer>,
+    chat: ChatOptions,
+    options: &'a ExportOptions,
+    done: usize,
+    progress: &'a mut dyn FnMut(usize, usize),
+}
+
+impl Job<'_> {
+    /// A parameter, with the adapter's change to it.
+    fn tensor(&mut self, parameter: Parameter) -> Result<Stored> {
+        let mut tensor = self.weights.get(parameter)?;
+        if let (Some(adapter), Parameter::Weight(layer, linear)) = (&self.source.adapter, parameter) {
+            tensor = adapter.merge(layer, linear, tensor)?;
+        }
+        self.done += tensor.elements();
+        (self.progress)(self.done, self.config.parameter_count());
+        Ok(tensor)
+    }
+
+    /// The storage asked for, or else the model's own. An adapter's changes are often below bf16's
+    /// resolution, so a merged 16-bit model gets the type `merged`.
+    fn storage(&self, merged: Dtype) -> Result<Storage> {
+        let own = self.weights.entry(Parameter::Embedding)?.dtype;
+        let widen = self.source.adapter.is_some() && own != Dtype::F32;
+        Ok(self.options.storage.unwrap_or(Storage::Float(if widen { merged } else { own })))
+    }
+
+    /// Makes sure that these paths may be written, before any of them is.
+    fn claim(&self, paths: &[&Path]) -> Result<()> {
+        for path in paths {
+            if self.source.is_stored_at(path) {
+                return Err(Error::file(path, "is the model being exported; choose another --out"));
+            }
+            if path.is_dir() {
+                return Err(Error::file(path, "is a folder, but this format is a file"));
+            }
+            if path.exists() && !self.options.force {
+                return Err(Error::file(path, "exists; choose another --out, or replace it with --force"));
+            }
+        }
+        let mut parents = paths.iter().filter_map(|it| it.parent());
+        parents.try_for_each(|it| fs::create_dir_all(it).at(it))
+    }
+}
+
+fn file_size(path: &Path) -> Result<u64> {
+    Ok(fs::metadata(path).at(path)?.len())
+}
