@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::{Component, Path, PathBuf};
 
+use crate::adapter::Adapter;
 use crate::error::{At, Error, Result};
 
 #[derive(Debug)]
@@ -25,6 +26,13 @@ impl Folder {
     pub fn around(file: &Path) -> Result<Self> {
         let parent = file.parent().filter(|it| !it.as_os_str().is_empty());
         Self::open(parent.unwrap_or(Path::new(".")))
+    }
+
+    /// Whether a training run wrote this folder.
+    pub fn is_run(path: &Path) -> bool {
+        ["metrics.jsonl", Adapter::CONFIG]
+            .iter()
+            .any(|it| path.join(it).exists())
     }
 
     pub fn path(&self) -> &Path {

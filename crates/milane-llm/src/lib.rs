@@ -6,6 +6,7 @@ pub mod config;
 pub mod data;
 mod error;
 pub mod eval;
+pub mod export;
 mod files;
 mod folder;
 pub mod generate;

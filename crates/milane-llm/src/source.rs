@@ -232,17 +232,16 @@ impl Source {
         let Ok(real) = path.canonicalize() else {
             return false;
         };
-        let own = self
-            .folders
+        let is = |other: &Path| other.canonicalize().is_ok_and(|it| it == real);
+        let is_part = path
+            .extension()
+            .is_some_and(|it| it == "json" || it == "safetensors" || it == "jinja");
+        let holds =
+            |folder: &Path| is_part && path.file_name().is_some_and(|name| is(&folder.join(name)));
+        self.folders
             .iter()
-            .map(Folder::path)
-            .chain(self.checkpoint.as_deref());
-        let weights = self
-            .weights
-            .iter()
-            .chain(self.adapter.iter().map(|it| &it.weights));
-        own.chain(weights.map(Weights::path))
-            .any(|it| it.canonicalize().is_ok_and(|it| it == real))
+            .any(|it| is(it.path()) || holds(it.path()))
+            || self.checkpoint.as_deref().is_some_and(is)
     }
 }
 

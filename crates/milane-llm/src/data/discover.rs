@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 
 use ignore::{DirEntry, WalkBuilder};
 
-use crate::adapter::Adapter;
 use crate::error::{At, Error, Result};
 use crate::files;
+use crate::folder::Folder;
 use crate::weights::Weights;
 
 /// Extensions of formats that would be misread as text, and are not read.
@@ -129,16 +129,15 @@ fn choose<'a>(folder: &Path, all: &'a [PathBuf]) -> Result<Vec<&'a PathBuf>> {
 /// The folder's files in a fixed order, without hidden and git-ignored ones, models and runs.
 /// Links to folders are not followed, and the user's global git settings play no part.
 fn walk(folder: &Path) -> Result<Vec<PathBuf>> {
-    let is_run = |entry: &DirEntry| {
-        let marks = ["metrics.jsonl", Weights::FILE, Adapter::CONFIG];
-        entry.file_type().is_some_and(|it| it.is_dir())
-            && marks.iter().any(|it| entry.path().join(it).exists())
+    let is_model = |entry: &DirEntry| {
+        let is_folder = entry.file_type().is_some_and(|it| it.is_dir());
+        is_folder && (Folder::is_run(entry.path()) || entry.path().join(Weights::FILE).exists())
     };
     let mut builder = WalkBuilder::new(folder);
     builder.parents(false).git_global(false).require_git(false);
     builder
         .sort_by_file_name(Ord::cmp)
-        .filter_entry(move |it| !is_run(it));
+        .filter_entry(move |it| !is_model(it));
     let mut paths = Vec::new();
     for entry in builder.build() {
         let path = entry.map_err(|e| Error::file(folder, e))?.into_path();

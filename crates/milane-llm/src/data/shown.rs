@@ -32,7 +32,11 @@ impl Row {
                     last.ids.push(id);
                     last.text += &text;
                 }
-                _ => passages.push(Passage { ids: vec![id], text, trained }),
+                _ => passages.push(Passage {
+                    ids: vec![id],
+                    text,
+                    trained,
+                }),
             }
         }
         passages

@@ -19,13 +19,20 @@ pub(super) fn template_with(source: &str, options: &ChatOptions, thinking: Think
     if let Some(think) = options.think {
         let set = format!("{{% set enable_thinking = {think} %}}");
         template += &match thinking {
-            Thinking::Default => format!("{{% if enable_thinking is not defined %}}{set}{{% endif %}}\n"),
+            Thinking::Default => {
+                format!("{{% if enable_thinking is not defined %}}{set}{{% endif %}}\n")
+            }
             Thinking::Fixed => set + "\n",
         };
     }
     if let Some(system) = &options.system {
-        let message = format!("{{'role': 'system', 'content': {}}}", Value::from(system.as_str()));
-        template += &format!("{{% if messages[0]['role'] != 'system' %}}{{% set messages = [{message}] + messages %}}{{% endif %}}\n");
+        let message = format!(
+            "{{'role': 'system', 'content': {}}}",
+            Value::from(system.as_str())
+        );
+        template += &format!(
+            "{{% if messages[0]['role'] != 'system' %}}{{% set messages = [{message}] + messages %}}{{% endif %}}\n"
+        );
     }
     template + source
 }

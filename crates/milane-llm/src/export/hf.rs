@@ -14,18 +14,27 @@ use crate::weights::{self, Dtype, Entry, Weights};
 
 pub(super) fn write(job: &mut Job) -> Result<Exported> {
     let Storage::Float(dtype) = job.storage(Dtype::F32)? else {
-        return Err(Error::invalid("--format hf holds no quantized weights; use --format gguf"));
+        return Err(Error::invalid(
+            "--format hf holds no quantized weights; use --format gguf",
+        ));
     };
     let dir = job.options.out.as_path();
     claim_folder(job, dir)?;
     let parameters = job.config.parameters();
-    let entry = |it: &crate::config::Parameter| Entry { name: it.to_string(), dtype, shape: it.shape(job.config) };
+    let entry = |it: &crate::config::Parameter| Entry {
+        name: it.to_string(),
+        dtype,
+        shape: it.shape(job.config),
+    };
     let entries: Vec<Entry> = parameters.iter().map(entry).collect();
     let file = dir.join(Weights::FILE);
     weights::write(&file, &entries, &[], |index| job.tensor(parameters[index]))?;
 
     // What an earlier model left in the folder would be read as part of this one.
-    for name in Tokenizer::FILES.into_iter().chain([ChatOptions::FILE, Weights::INDEX]) {
+    for name in Tokenizer::FILES
+        .into_iter()
+        .chain([ChatOptions::FILE, Weights::INDEX])
+    {
         let path = dir.join(name);
         if path.symlink_metadata().is_ok() {
             fs::remove_file(&path).at(&path)?;
@@ -33,13 +42,22 @@ pub(super) fn write(job: &mut Job) -> Result<Exported> {
     }
     let mut generation = job.source.generation.clone();
     if let Some(tokenizer) = &job.tokenizer {
-        generation = GenerationConfig { eos: job.source.stop_ids(tokenizer), ..generation };
-        let template = tokenizer.template_source().map(|it| template_with(it, &job.chat, Thinking::Default));
+        generation = GenerationConfig {
+            eos: job.source.stop_ids(tokenizer),
+            ..generation
+        };
+        let template = tokenizer
+            .template_source()
+            .map(|it| template_with(it, &job.chat, Thinking::Default));
         tokenizer.save_with_template(dir, template.as_deref())?;
     }
     generation.save(dir)?;
     job.config.save(dir, dtype.torch_name())?;
-    Ok(Exported { files: vec![dir.to_owned()], bytes: file_size(&file)?, notes: Vec::new() })
+    Ok(Exported {
+        files: vec![dir.to_owned()],
+        bytes: file_size(&file)?,
+        notes: Vec::new(),
+    })
 }
 
 /// Even `--force` replaces only a plain model, never a run or a folder of other things.
@@ -52,9 +70,13 @@ fn claim_folder(job: &Job, dir: &Path) -> Result<()> {
     if fs::read_dir(dir).at(dir)?.next().is_none() {
         return Ok(());
     }
-    let is_model = [Config::FILE, Weights::FILE].iter().any(|it| dir.join(it).exists());
+    let is_model = [Config::FILE, Weights::FILE]
+        .iter()
+        .any(|it| dir.join(it).exists());
     if !is_model || Folder::is_run(dir) {
-        return refuse("holds a run or other files, which are never replaced; choose another --out");
+        return refuse(
+            "holds a run or other files, which are never replaced; choose another --out",
+        );
     }
     if !job.options.force {
         return refuse("holds a model; choose another --out, or replace it with --force");

@@ -17,16 +17,33 @@ use crate::weights::Dtype;
 const FIRST_BYTE: u32 = 3;
 
 pub(super) fn write(job: &mut Job) -> Result<Exported> {
-    if job.options.storage.is_some_and(|it| it != Storage::Float(Dtype::F32)) {
-        return Err(Error::invalid("--format llama2c holds f32 only; use --format gguf"));
+    if job
+        .options
+        .storage
+        .is_some_and(|it| it != Storage::Float(Dtype::F32))
+    {
+        return Err(Error::invalid(
+            "--format llama2c holds f32 only; use --format gguf",
+        ));
     }
-    check(job.config).map_err(|it| Error::Invalid(format!("llama2.c cannot run this model: {it}; use --format gguf")))?;
+    check(job.config).map_err(|it| {
+        Error::Invalid(format!(
+            "llama2.c cannot run this model: {it}; use --format gguf"
+        ))
+    })?;
     let (path, tokenizer_path) = (job.options.out.as_path(), path_beside(&job.options.out));
-    let pieces = job.tokenizer.as_ref().and_then(|it| tokenizer_bin(it, job.config.vocab));
+    let pieces = job
+        .tokenizer
+        .as_ref()
+        .and_then(|it| tokenizer_bin(it, job.config.vocab));
     job.claim(&[path, &tokenizer_path])?;
     files::write_atomic(path, |out| write_checkpoint(job, out, path))?;
 
-    let mut exported = Exported { files: vec![path.to_owned()], bytes: file_size(path)?, notes: Vec::new() };
+    let mut exported = Exported {
+        files: vec![path.to_owned()],
+        bytes: file_size(path)?,
+        notes: Vec::new(),
+    };
     if let Some(pieces) = pieces {
         files::write_bytes(&tokenizer_path, pieces)?;
         exported.files.push(tokenizer_path);
@@ -43,7 +60,10 @@ fn check(config: &Config) -> Result<(), String> {
     } else if Linear::ALL.into_iter().any(|it| config.has_bias(it)) {
         Err("it has no biases".into())
     } else if config.heads * config.head_dim != config.width {
-        Err(format!("head_dim is {}, not hidden_size / num_attention_heads", config.head_dim))
+        Err(format!(
+            "head_dim is {}, not hidden_size / num_attention_heads",
+            config.head_dim
+        ))
     } else if config.rope.theta != 1e4 {
         Err(format!("rope_theta is {}, not 10000", config.rope.theta))
     } else if config.rope.scaling != RopeScaling::None {
@@ -57,27 +77,48 @@ fn check(config: &Config) -> Result<(), String> {
 
 fn write_checkpoint(job: &mut Job, out: &mut dyn Write, path: &Path) -> Result<()> {
     let config = job.config;
-    let Config { width, hidden, layers, heads, kv_heads, vocab, context, .. } = *config;
+    let Config {
+        width,
+        hidden,
+        layers,
+        heads,
+        kv_heads,
+        vocab,
+        context,
+        ..
+    } = *config;
     let mut header = [width, hidden, layers, heads, kv_heads, vocab, context].map(|it| it as i32);
     header[5] *= if config.tied { 1 } else { -1 };
-    out.write_all(header.map(i32::to_le_bytes).as_flattened()).at(path)?;
+    out.write_all(header.map(i32::to_le_bytes).as_flattened())
+        .at(path)?;
     let mut put = |parameter: Parameter, out: &mut dyn Write| {
         let original = job.tensor(parameter)?;
         let mut tensor = original.convert(Dtype::F32);
         if is_rotated(parameter) {
             tensor = to_paired_rows(&tensor, config.head_dim);
         }
-        out.write_all(&tensor.bytes).at(path).map(|()| original.release())
+        out.write_all(&tensor.bytes)
+            .at(path)
+            .map(|()| original.release())
     };
-    version_0_order(config).into_iter().try_for_each(|it| put(it, out))?;
+    version_0_order(config)
+        .into_iter()
+        .try_for_each(|it| put(it, out))?;
     let frequencies = config.rope.inverse_frequencies(config.head_dim);
     for function in [f32::cos, f32::sin] {
         for position in 0..context {
-            let row: Vec<f32> = frequencies.iter().map(|it| function(position as f32 * it)).collect();
+            let row: Vec<f32> = frequencies
+                .iter()
+                .map(|it| function(position as f32 * it))
+                .collect();
             out.write_all(bytemuck::cast_slice(&row)).at(path)?;
         }
     }
-    if config.tied { Ok(()) } else { put(Parameter::Classifier, out) }
+    if config.tied {
+        Ok(())
+    } else {
+        put(Parameter::Classifier, out)
+    }
 }
 
 /// The file's bytes, if the tokenizer has the layout that `run.c` assumes.

@@ -72,21 +72,38 @@ pub struct Exported {
 
 impl fmt::Display for Exported {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let files: Vec<String> = self.files.iter().map(|it| it.display().to_string()).collect();
-        write!(f, "wrote {} ({})", files.join(" and "), indicatif::DecimalBytes(self.bytes))?;
+        let files: Vec<String> = self
+            .files
+            .iter()
+            .map(|it| it.display().to_string())
+            .collect();
+        write!(
+            f,
+            "wrote {} ({})",
+            files.join(" and "),
+            indicatif::DecimalBytes(self.bytes)
+        )?;
         self.notes.iter().try_for_each(|note| write!(f, "\n{note}"))
     }
 }
 
 /// Exports a model. `progress` is told after each tensor how many numbers are done, and of how many.
-pub fn export(source: &Source, options: &ExportOptions, mut progress: impl FnMut(usize, usize)) -> Result<Exported> {
+pub fn export(
+    source: &Source,
+    options: &ExportOptions,
+    mut progress: impl FnMut(usize, usize),
+) -> Result<Exported> {
     let tokenizer = match &options.tokenizer {
         Some(name) => Some(Tokenizer::open(name)?),
         None => source.tokenizer()?,
     };
-    if let Some(tokenizer) = &tokenizer && tokenizer.len() > source.config.vocab {
+    if let Some(tokenizer) = &tokenizer
+        && tokenizer.len() > source.config.vocab
+    {
         let (ids, rows) = (tokenizer.len(), source.config.vocab);
-        return Err(Error::Invalid(format!("the tokenizer has {ids} tokens, but the model only {rows}")));
+        return Err(Error::Invalid(format!(
+            "the tokenizer has {ids} tokens, but the model only {rows}"
+        )));
     }
     let mut job = Job {
         source,
@@ -121,7 +138,8 @@ impl Job<'_> {
     /// A parameter, with the adapter's change to it.
     fn tensor(&mut self, parameter: Parameter) -> Result<Stored> {
         let mut tensor = self.weights.get(parameter)?;
-        if let (Some(adapter), Parameter::Weight(layer, linear)) = (&self.source.adapter, parameter) {
+        if let (Some(adapter), Parameter::Weight(layer, linear)) = (&self.source.adapter, parameter)
+        {
             tensor = adapter.merge(layer, linear, tensor)?;
         }
         self.done += tensor.elements();
@@ -134,20 +152,29 @@ impl Job<'_> {
     fn storage(&self, merged: Dtype) -> Result<Storage> {
         let own = self.weights.entry(Parameter::Embedding)?.dtype;
         let widen = self.source.adapter.is_some() && own != Dtype::F32;
-        Ok(self.options.storage.unwrap_or(Storage::Float(if widen { merged } else { own })))
+        Ok(self
+            .options
+            .storage
+            .unwrap_or(Storage::Float(if widen { merged } else { own })))
     }
 
     /// Makes sure that these paths may be written, before any of them is.
     fn claim(&self, paths: &[&Path]) -> Result<()> {
         for path in paths {
             if self.source.is_stored_at(path) {
-                return Err(Error::file(path, "is the model being exported; choose another --out"));
+                return Err(Error::file(
+                    path,
+                    "is the model being exported; choose another --out",
+                ));
             }
             if path.is_dir() {
                 return Err(Error::file(path, "is a folder, but this format is a file"));
             }
             if path.exists() && !self.options.force {
-                return Err(Error::file(path, "exists; choose another --out, or replace it with --force"));
+                return Err(Error::file(
+                    path,
+                    "exists; choose another --out, or replace it with --force",
+                ));
             }
         }
         let mut parents = paths.iter().filter_map(|it| it.parent());

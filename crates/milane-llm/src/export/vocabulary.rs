@@ -44,9 +44,16 @@ impl Vocabulary {
     pub fn new(tokenizer: &Tokenizer, rows: usize) -> Result<Self> {
         let json: Value = serde_json::from_str(tokenizer.json()).map_err(Error::invalid)?;
         let model = &json["model"];
-        let merges = model["merges"].as_array().ok_or_else(|| Error::invalid("only a BPE tokenizer can be exported to this format"))?;
+        let merges = model["merges"]
+            .as_array()
+            .ok_or_else(|| Error::invalid("only a BPE tokenizer can be exported to this format"))?;
         let merges: Vec<[String; 2]> = merges.iter().filter_map(merge).collect();
-        let ranks: HashMap<String, usize> = merges.iter().enumerate().rev().map(|(rank, it)| (it.concat(), rank)).collect();
+        let ranks: HashMap<String, usize> = merges
+            .iter()
+            .enumerate()
+            .rev()
+            .map(|(rank, it)| (it.concat(), rank))
+            .collect();
         let added = json["added_tokens"].as_array().into_iter().flatten();
         let added: Vec<u64> = added.filter_map(|it| it["id"].as_u64()).collect();
         let sentencepiece = model["byte_fallback"] == true;
@@ -66,9 +73,17 @@ impl Vocabulary {
         };
         let splitters = match &json["pre_tokenizer"] {
             Value::Null => Vec::new(),
-            one => one["pretokenizers"].as_array().cloned().unwrap_or_else(|| vec![one.clone()]),
+            one => one["pretokenizers"]
+                .as_array()
+                .cloned()
+                .unwrap_or_else(|| vec![one.clone()]),
         };
-        Ok(Self { tokens: (0..rows as u32).map(token).collect(), merges, sentencepiece, splitters })
+        Ok(Self {
+            tokens: (0..rows as u32).map(token).collect(),
+            merges,
+            sentencepiece,
+            splitters,
+        })
     }
 }
 

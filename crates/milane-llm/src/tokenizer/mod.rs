@@ -130,11 +130,15 @@ impl Tokenizer {
 
     /// Writes the files that transformers' `AutoTokenizer` loads into a folder.
     pub fn save(&self, dir: &Path) -> Result<()> {
+        self.save_with_template(dir, self.template_source())
+    }
+
+    pub(crate) fn save_with_template(&self, dir: &Path, template: Option<&str>) -> Result<()> {
         files::write_bytes(&dir.join(FILE), &self.0.json)?;
         let mut config = self.0.config.clone();
-        if let Some(template) = &self.0.template {
+        if let Some(template) = template {
             files::write_bytes(&dir.join(TEMPLATE), template)?;
-            config["chat_template"] = template.as_str().into();
+            config["chat_template"] = template.into();
         }
         files::write_json(&dir.join(CONFIG), &config)
     }

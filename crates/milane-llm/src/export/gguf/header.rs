@@ -98,8 +98,16 @@ impl Encoder {
             Field::F32(value) => self.u32(F32).u32(value.to_bits()),
             Field::Bool(value) => self.u32(BOOL).bytes(&[u8::from(*value)]),
             Field::Text(text) => self.u32(TEXT).text(text),
-            Field::I32s(items) => self.u32(ARRAY).u32(I32).count(items.len()).bytes(bytemuck::cast_slice(items)),
-            Field::F32s(items) => self.u32(ARRAY).u32(F32).count(items.len()).bytes(bytemuck::cast_slice(items)),
+            Field::I32s(items) => self
+                .u32(ARRAY)
+                .u32(I32)
+                .count(items.len())
+                .bytes(bytemuck::cast_slice(items)),
+            Field::F32s(items) => self
+                .u32(ARRAY)
+                .u32(F32)
+                .count(items.len())
+                .bytes(bytemuck::cast_slice(items)),
             Field::Texts(items) => {
                 let out = self.u32(ARRAY).u32(TEXT).count(items.len());
                 items.iter().fold(out, |out, it| out.text(it))

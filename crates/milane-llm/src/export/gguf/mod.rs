@@ -17,15 +17,23 @@ use crate::weights::{Dtype, Stored};
 
 pub(super) fn write(job: &mut Job) -> Result<Exported> {
     let (config, path) = (job.config, job.options.out.as_path());
-    let tokenizer = job.tokenizer.clone().ok_or_else(|| Error::invalid("a GGUF file holds a tokenizer, and this model has none; pass --tokenizer"))?;
+    let tokenizer = job.tokenizer.clone().ok_or_else(|| {
+        Error::invalid("a GGUF file holds a tokenizer, and this model has none; pass --tokenizer")
+    })?;
     if config.family != Family::Llama && config.attention_bias {
-        return Err(Error::invalid("llama.cpp cannot run a Qwen3 with attention_bias"));
+        return Err(Error::invalid(
+            "llama.cpp cannot run a Qwen3 with attention_bias",
+        ));
     }
     if config.family == Family::Qwen2 && config.heads * config.head_dim != config.width {
-        return Err(Error::invalid("llama.cpp cannot run a Qwen2 with its own head_dim"));
+        return Err(Error::invalid(
+            "llama.cpp cannot run a Qwen2 with its own head_dim",
+        ));
     }
     if config.family != Family::Llama && matches!(config.rope.scaling, RopeScaling::Llama3 { .. }) {
-        return Err(Error::invalid("llama.cpp cannot run a Qwen with llama3 rope_scaling"));
+        return Err(Error::invalid(
+            "llama.cpp cannot run a Qwen with llama3 rope_scaling",
+        ));
     }
     let storage = job.storage(Dtype::F16)?;
     let metadata = metadata::all(job, &tokenizer, storage)?;
@@ -35,7 +43,10 @@ pub(super) fn write(job: &mut Job) -> Result<Exported> {
 
     let parameters = config.parameters();
     let divisors = rope_divisors(config);
-    let mut infos: Vec<TensorInfo> = parameters.iter().map(|&it| info(config, it, storage)).collect();
+    let mut infos: Vec<TensorInfo> = parameters
+        .iter()
+        .map(|&it| info(config, it, storage))
+        .collect();
     infos.extend(divisors.iter().map(|it| TensorInfo {
         name: "rope_freqs.weight".into(),
         shape: it.shape.clone(),
@@ -51,10 +62,16 @@ pub(super) fn write(job: &mut Job) -> Result<Exported> {
             }
             write_tensor(out, &tensor, info).at(path)?;
         }
-        divisors.iter().try_for_each(|it| write_tensor(out, it, &infos[parameters.len()]).at(path))
+        divisors
+            .iter()
+            .try_for_each(|it| write_tensor(out, it, &infos[parameters.len()]).at(path))
     })?;
     files::write_bytes(&modelfile_path, modelfile)?;
-    Ok(Exported { files: vec![path.to_owned(), modelfile_path], bytes: file_size(path)?, notes: Vec::new() })
+    Ok(Exported {
+        files: vec![path.to_owned(), modelfile_path],
+        bytes: file_size(path)?,
+        notes: Vec::new(),
+    })
 }
 
 /// Converts a part at a time, so that a large embedding needs no f32 copy.
@@ -81,7 +98,11 @@ fn info(config: &Config, parameter: Parameter, storage: Storage) -> TensorInfo {
         (_, Parameter::Embedding | Parameter::Classifier) => Storage::Int8,
         _ => storage,
     };
-    TensorInfo { name: name(parameter), shape, storage }
+    TensorInfo {
+        name: name(parameter),
+        shape,
+        storage,
+    }
 }
 
 fn name(parameter: Parameter) -> String {
@@ -114,6 +135,10 @@ fn rope_divisors(config: &Config) -> Option<Stored> {
     };
     let plain = Rope::plain(config.rope.theta).inverse_frequencies(config.head_dim);
     let scaled = config.rope.inverse_frequencies(config.head_dim);
-    let divisors: Vec<f32> = plain.iter().zip(scaled).map(|(plain, scaled)| plain / scaled).collect();
+    let divisors: Vec<f32> = plain
+        .iter()
+        .zip(scaled)
+        .map(|(plain, scaled)| plain / scaled)
+        .collect();
     Some(Stored::from_f32(vec![divisors.len()], divisors))
 }

@@ -24,7 +24,10 @@ pub(super) fn q8_0(values: &[f32]) -> Vec<u8> {
 pub(super) fn q4_0(values: &[f32]) -> Vec<u8> {
     let mut out = Vec::with_capacity(values.len() / BLOCK * (2 + BLOCK / 2));
     for block in values.as_chunks::<BLOCK>().0 {
-        let extreme = block.iter().fold(0.0, |most: f32, &it| if it.abs() > most.abs() { it } else { most });
+        let extreme = block.iter().fold(
+            0.0,
+            |most: f32, &it| if it.abs() > most.abs() { it } else { most },
+        );
         let scale = extreme / -8.0;
         let factor = inverse(scale);
         let nibbles = block.map(|it| ((it * factor + 8.5) as u8).min(15));
