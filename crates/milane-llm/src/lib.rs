@@ -19,6 +19,7 @@ mod memory;
 mod model;
 mod parallel;
 mod source;
+mod text;
 pub mod tokenizer;
 pub mod train;
 mod units;

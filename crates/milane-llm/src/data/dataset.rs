@@ -2,7 +2,7 @@
 
 use sha2::{Digest, Sha256};
 
-use super::corpus::{Content, Corpus, Document};
+use super::corpus::Corpus;
 use super::example::Encoder;
 use super::row::{Row, windows};
 use super::shuffle::{mix, permute};
@@ -17,7 +17,6 @@ use crate::tokenizer::Tokenizer;
 /// One part in this many is held out.
 const VALIDATION_SHARE: usize = 20;
 const MAX_VALIDATION_TOKENS: usize = 64_000;
-const PREVIEW_TOKENS: usize = 24;
 
 /// How a corpus becomes rows.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -71,22 +70,22 @@ impl Dataset {
         if let Some(encoder) = encoder.as_mut().filter(|_| corpus.has_rows()) {
             encoder.template = encoder.tokenizer.chat_template()?;
         }
-        let (mut given, mut documents): (Vec<_>, Vec<_>) = corpus
-            .documents
-            .into_iter()
-            .partition(|it| it.for_validation);
+        let (mut given, mut files): (Vec<_>, Vec<_>) =
+            corpus.files.into_iter().partition(|it| it.for_validation);
         if !hold_out && !given.is_empty() {
-            documents = std::mem::take(&mut given);
+            files = std::mem::take(&mut given);
         }
         let mut summary = Summary {
-            files: documents.len() + given.len(),
+            files: files.len() + given.len(),
             skipped_files: corpus.skipped_files,
-            preview: tokenizer.and_then(|it| preview(&documents, it)),
             ..Summary::default()
         };
         let split_off = hold_out && given.is_empty();
-        let train = Split::encode(documents, encoder.as_ref(), vocab)?;
-        let given = Split::encode(given, encoder.as_ref(), vocab)?;
+        let given = Split::encode(&given, encoder.as_ref(), vocab)?;
+        let train = Split::encode(&files, encoder.as_ref(), vocab)?;
+        if !train.preview.is_empty() {
+            summary.preview = tokenizer.map(|it| it.decode(&train.preview));
+        }
         for split in [&train, &given] {
             split
                 .check_losses(seq)
@@ -274,21 +273,4 @@ fn capped(rows: impl Iterator<Item = Row>) -> Vec<Row> {
         is_first || total <= MAX_VALIDATION_TOKENS
     })
     .collect()
-}
-
-fn preview(documents: &[Document], tokenizer: &Tokenizer) -> Option<String> {
-    documents
-        .iter()
-        .find_map(|document| match &document.content {
-            Content::Tokens(file) => {
-                let ids: Vec<u32> = file
-                    .ids()
-                    .iter()
-                    .take(PREVIEW_TOKENS)
-                    .map(|&it| it.into())
-                    .collect();
-                Some(tokenizer.decode(&ids))
-            }
-            _ => None,
-        })
 }

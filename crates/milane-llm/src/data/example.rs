@@ -25,6 +25,11 @@ pub(super) struct Encoder<'a> {
 
 impl Example {
     pub fn parse(line: &str) -> Result<Self> {
+        if line.trim_start().starts_with('[') {
+            return Err(Error::invalid(
+                "is a JSON array, but JSONL has one object on each line; convert it with `jq -c '.[]'`",
+            ));
+        }
         let fields = match serde_json::from_str(line).map_err(json_error)? {
             Value::Object(fields) => Fields(fields),
             _ => return Err(Error::invalid("each line must be one JSON object")),
@@ -55,11 +60,11 @@ impl Example {
     }
 
     /// The words in it, to learn a tokenizer from.
-    pub fn texts(&self) -> Vec<&str> {
+    pub fn into_texts(self) -> Vec<String> {
         match self {
             Self::Text(text) => vec![text],
             Self::Completion { prompt, completion } => vec![prompt, completion],
-            Self::Chat(chat) => chat.messages.iter().map(|it| it.content.as_str()).collect(),
+            Self::Chat(chat) => chat.messages.into_iter().map(|it| it.content).collect(),
         }
     }
 }

@@ -61,11 +61,11 @@ pub(crate) enum Fit {
 }
 
 impl Fit {
-    pub fn into_rows(self) -> Vec<Row> {
+    pub fn rows(&self) -> &[Row] {
         match self {
-            Self::Whole(row) | Self::Cut(row) => vec![row],
+            Self::Whole(row) | Self::Cut(row) => std::slice::from_ref(row),
             Self::Split(rows) => rows,
-            Self::TooLong { .. } => Vec::new(),
+            Self::TooLong { .. } => &[],
         }
     }
 }

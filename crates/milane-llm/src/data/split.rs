@@ -1,13 +1,16 @@
-//! Tokenizes documents into one split of the data.
+//! Tokenizes files into one split of the data.
 
-use std::path::Path;
-
-use super::corpus::{Content, Document};
-use super::example::{Encoder, Example};
+use super::corpus::{examples, pieces};
+use super::discover::{Found, Kind};
+use super::example::Encoder;
 use super::row::{Fit, Row};
-use super::stream::{Part, Stream};
+use super::stream::{Stream, TokenFile, TokenWriter};
 use crate::error::{Error, Result};
 use crate::parallel;
+use crate::text::Piece;
+use crate::tokenizer::Tokenizer;
+
+const PREVIEW_TOKENS: usize = 24;
 
 /// Running text and examples.
 #[derive(Debug, Default)]
@@ -18,84 +21,59 @@ pub(super) struct Split {
     pub cut: usize,
     /// The `seq` that each skipped example would need.
     pub too_long: Vec<usize>,
+    /// How the first token file begins.
+    pub preview: Vec<u32>,
 }
 
 impl Split {
-    pub fn encode(
-        documents: Vec<Document>,
-        encoder: Option<&Encoder>,
-        vocab: usize,
-    ) -> Result<Self> {
-        let needed = |path: &Path| {
-            encoder.ok_or_else(|| Error::file(path, "text needs a tokenizer; pass --tokenizer"))
-        };
-        let texts = parallel::map(&documents, |Document { path, content, .. }| match content {
-            Content::Text(text) if !text.is_empty() => {
-                let encoded = needed(path)?.tokenizer.encode_prompt(text);
-                encoded
-                    .and_then(|ids| check_ids(&ids, vocab).map(|()| ids))
-                    .map_err(|e| Error::file(path, e))
-            }
-            _ => Ok(Vec::new()),
-        })?;
+    pub fn encode(files: &[Found], encoder: Option<&Encoder>, vocab: usize) -> Result<Self> {
         let mut split = Self::default();
-        let end = encoder
-            .and_then(|it| it.tokenizer.eos())
-            .filter(|&id| (id as usize) < vocab);
-        for (Document { path, content, .. }, ids) in documents.into_iter().zip(texts) {
-            match content {
-                Content::Text(_) => split.add_text(ids, end),
-                Content::Examples(examples) => {
-                    split.add_examples(&path, &examples, needed(&path)?, vocab)?
-                }
-                Content::Tokens(file) => {
-                    file.check(vocab)?;
-                    split.stream.push(Part::Mapped(file));
-                }
+        let of = |kind| files.iter().filter(move |it| it.kind == kind);
+        if let Some(file) = files.iter().find(|it| it.kind != Kind::Tokens) {
+            let missing = || Error::file(&file.path, "text needs a tokenizer; pass --tokenizer");
+            let encoder = encoder.ok_or_else(missing)?;
+            split.add_examples(of(Kind::Examples), encoder, vocab)?;
+            if of(Kind::Text).next().is_some() {
+                split.stream.push(encode_text(of(Kind::Text), encoder.tokenizer, vocab)?);
             }
+        }
+        for found in of(Kind::Tokens) {
+            let file = TokenFile::open(&found.path, vocab)?;
+            if split.preview.is_empty() {
+                file.read(0..file.len().min(PREVIEW_TOKENS), &mut split.preview);
+            }
+            split.stream.push(file);
         }
         Ok(split)
     }
 
-    /// The end token comes between files, so that one file has exactly the tokenizer's ids.
-    fn add_text(&mut self, ids: Vec<u32>, end: Option<u32>) {
-        let len = self.stream.len();
-        if let Some(end) = end
-            && len > 0
-            && !ids.is_empty()
-            && self.stream.read(len - 1..len) != [end]
-        {
-            self.stream.push(Part::Encoded(vec![end]));
-        }
-        self.stream.push(Part::Encoded(ids));
+    fn add_examples<'a>(&mut self, files: impl Iterator<Item = &'a Found> + Send, encoder: &Encoder, vocab: usize) -> Result<()> {
+        let encode = |(file, piece): (&Found, Piece)| {
+            let mut fits = Vec::new();
+            for example in examples(&file.path, &piece) {
+                let (line, example) = example?;
+                let at_line = |cause| Error::line(&file.path, line, cause);
+                let fit = encoder.encode(&example).map_err(at_line)?;
+                let mut rows = fit.rows().iter();
+                rows.try_for_each(|it| check_ids(it.tokens(), vocab)).map_err(at_line)?;
+                fits.push(fit);
+            }
+            Ok(fits)
+        };
+        parallel::for_each(pieces(files, |_, reader| reader.lines()), encode, |fits| {
+            fits.into_iter().for_each(|it| self.add_example(it));
+            Ok(())
+        })
     }
 
-    fn add_examples(
-        &mut self,
-        path: &Path,
-        examples: &[(usize, Example)],
-        encoder: &Encoder,
-        vocab: usize,
-    ) -> Result<()> {
-        let fits = parallel::map(examples, |(line, example)| {
-            encoder
-                .encode(example)
-                .map_err(|e| Error::line(path, *line, e))
-        })?;
-        for (fit, (line, _)) in fits.into_iter().zip(examples) {
-            match fit {
-                Fit::TooLong { needs } => self.too_long.push(needs),
-                Fit::Cut(_) => self.cut += 1,
-                Fit::Whole(_) | Fit::Split(_) => {}
-            }
-            let mut rows = fit.into_rows();
-            rows.retain(|it| it.targets() > 0);
-            rows.iter()
-                .try_for_each(|it| check_ids(it.tokens(), vocab))
-                .map_err(|e| Error::line(path, *line, e))?;
-            self.examples.extend((!rows.is_empty()).then_some(rows));
+    fn add_example(&mut self, fit: Fit) {
+        match fit {
+            Fit::TooLong { needs } => self.too_long.push(needs),
+            Fit::Cut(_) => self.cut += 1,
+            Fit::Whole(_) | Fit::Split(_) => {}
         }
-        Ok(())
+        let rows: Vec<Row> = fit.rows().iter().filter(|it| it.targets() > 0).cloned().collect();
+        self.examples.extend((!rows.is_empty()).then_some(rows));
     }
 
     /// Refuses to lose over 5% of the examples, and names the length that would not.
@@ -120,6 +98,27 @@ impl Split {
             "{lost} of {all} rows do not fit --seq {seq}; {most}--seq {longest} keeps all"
         )))
     }
+}
+
+/// The end token comes between files, so that one file has exactly the tokenizer's ids.
+fn encode_text<'a>(files: impl Iterator<Item = &'a Found> + Send, tokenizer: &Tokenizer, vocab: usize) -> Result<TokenFile> {
+    let encode = |(file, piece): (&Found, Piece)| {
+        let in_file = |cause| Error::file(&file.path, cause);
+        let ids = tokenizer.encode_piece(&piece).map_err(in_file)?;
+        check_ids(&ids, vocab).map_err(in_file)?;
+        Ok((piece.repeated == 0, ids))
+    };
+    let end = tokenizer.eos().filter(|&id| (id as usize) < vocab);
+    let (mut writer, mut last) = (TokenWriter::new(vocab)?, end);
+    let pieces = pieces(files, |_, reader| tokenizer.pieces(reader));
+    parallel::for_each(pieces, encode, |(begins_file, ids)| {
+        if begins_file && last != end {
+            writer.write(end.as_slice())?;
+        }
+        last = ids.last().copied();
+        writer.write(&ids)
+    })?;
+    writer.finish()
 }
 
 fn check_ids(ids: &[u32], vocab: usize) -> Result<()> {

@@ -4,6 +4,7 @@
 mod byte_level;
 mod decoder;
 pub(crate) mod llama2c;
+mod pieces;
 mod train;
 
 use std::collections::BTreeMap;
@@ -21,15 +22,14 @@ use crate::error::{Error, Result};
 use crate::folder::Folder;
 use crate::hub::Wanted;
 use crate::location::Location;
-use crate::{files, parallel};
+use crate::files;
+use crate::text::TextReader;
 
 const FILE: &str = "tokenizer.json";
 const CONFIG: &str = "tokenizer_config.json";
 const TEMPLATE: &str = "chat_template.jinja";
 const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 const MAX_FILE_BYTES: u64 = 256 << 20;
-/// A longer text is encoded in pieces of about this size, on all cores.
-const PIECE_BYTES: usize = 1 << 20;
 
 /// A tokenizer with its special tokens and its chat template. Cloning shares it.
 #[derive(Clone)]
@@ -103,10 +103,10 @@ impl Tokenizer {
             .or_insert("PreTrainedTokenizerFast".into());
         let inline = config.shift_remove("chat_template");
         let template = match folder.find(TEMPLATE)? {
-            Some(path) => Some(files::read_text(&path, ChatTemplate::MAX_BYTES as u64)?),
+            Some(path) => Some(TextReader::read_all(&path, ChatTemplate::MAX_BYTES as u64)?),
             None => inline.as_ref().and_then(default_template),
         };
-        let json = files::read_text(path, MAX_FILE_BYTES)?;
+        let json = TextReader::read_all(path, MAX_FILE_BYTES)?;
         Self::build(json, config.into(), template).map_err(|e| Error::file(path, e))
     }
 
@@ -222,18 +222,11 @@ impl Tokenizer {
 
     /// The tokens of a text, with nothing added. Special tokens in it are recognized.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        if text.len() < 2 * PIECE_BYTES {
-            return self.encode_piece(text);
-        }
-        let mut pieces = Vec::new();
-        let mut rest = text;
-        while let Some(at) = self.next_cut(rest)? {
-            let (piece, after) = rest.split_at(at);
-            pieces.push(piece);
-            rest = after;
-        }
-        pieces.push(rest);
-        Ok(parallel::map(&pieces, |it| self.encode_piece(it))?.concat())
+        let options = EncodeOptions::no_specials().without_truncation().without_padding();
+        let mut tokens = Vec::with_capacity(text.len() / 3);
+        let encoded = self.0.engine.encode_into(text, &options, &mut tokens);
+        encoded.map_err(Error::invalid)?;
+        Ok(tokens.into_iter().map(|it| it.id()).collect())
     }
 
     /// The tokens of a text that stands alone: after the beginning token, if this tokenizer adds one.
@@ -244,43 +237,6 @@ impl Tokenizer {
             ids.splice(..0, prefix);
         }
         Ok(ids)
-    }
-
-    fn encode_piece(&self, text: &str) -> Result<Vec<u32>> {
-        let options = EncodeOptions::no_specials()
-            .without_truncation()
-            .without_padding();
-        let mut tokens = Vec::new();
-        self.0
-            .engine
-            .encode_into(text, &options, &mut tokens)
-            .map_err(Error::invalid)?;
-        Ok(tokens.into_iter().map(|it| it.id()).collect())
-    }
-
-    /// A place past the first piece where cutting changes no token. The end of a word is one for
-    /// most tokenizers; the text around it is encoded both ways to be sure.
-    fn next_cut(&self, text: &str) -> Result<Option<usize>> {
-        const AROUND: usize = 512;
-        let start = text.ceil_char_boundary(PIECE_BYTES);
-        let spaces = text[start..]
-            .match_indices([' ', '\n'])
-            .map(|it| start + it.0);
-        let word_ends = spaces.filter(|&at| !text[..at].ends_with(char::is_whitespace));
-        for at in word_ends.take(16) {
-            let (from, to) = (
-                text.floor_char_boundary(at - AROUND),
-                text.ceil_char_boundary(at + AROUND),
-            );
-            let apart = [
-                self.encode_piece(&text[from..at])?,
-                self.encode_piece(&text[at..to])?,
-            ];
-            if apart.concat() == self.encode_piece(&text[from..to])? {
-                return Ok(Some(at));
-            }
-        }
-        Ok(None)
     }
 
     /// The text of these tokens. Special and unknown tokens give nothing, and bytes that are not

@@ -1,16 +1,17 @@
 //! Learns a byte-level BPE. A merge visits only the words that hold its pair.
 
 use std::cmp::Reverse;
-use std::collections::{BinaryHeap, HashMap};
+use std::collections::BinaryHeap;
+
+use foldhash::HashMap;
 
 use super::Tokenizer;
 use super::byte_level::{self, END_OF_TEXT, SPECIAL};
 use crate::error::{Error, Result};
 use crate::parallel;
 
-/// More text than this is sampled evenly, in blocks: it would not change the common pairs.
-const MAX_SAMPLE_BYTES: usize = 64 << 20;
-const BLOCK_BYTES: usize = 1 << 20;
+/// About how much text a thread counts at a time.
+const SHARE_BYTES: usize = 1 << 20;
 /// Longer runs are counted in parts, which bounds the cost of a merge.
 const MAX_WORD_BYTES: usize = 64;
 
@@ -63,22 +64,10 @@ fn learn_merges(mut pairs: Pairs, tokens: &mut Vec<String>, vocab: usize) -> Vec
 }
 
 fn count_words<'a>(texts: &[&'a str]) -> Result<HashMap<&'a [u8], i64>> {
-    let mut blocks = Vec::new();
-    for mut text in texts.iter().copied() {
-        while !text.is_empty() {
-            let (block, rest) = text.split_at(text.ceil_char_boundary(BLOCK_BYTES));
-            blocks.push(block);
-            text = rest;
-        }
-    }
     let total: usize = texts.iter().map(|it| it.len()).sum();
-    let sample: Vec<&str> = blocks
-        .into_iter()
-        .step_by(total.div_ceil(MAX_SAMPLE_BYTES).max(1))
-        .collect();
-    let shares: Vec<&[&str]> = sample.chunks(sample.len().div_ceil(16).max(1)).collect();
-    let counted = parallel::map(&shares, |share| {
-        let mut counts = HashMap::new();
+    let shares = texts.chunks(texts.len().div_ceil(total / SHARE_BYTES + 1).max(1));
+    let count = |share: &[&'a str]| {
+        let mut counts = HashMap::default();
         for mut text in share.iter().flat_map(|it| it.split(END_OF_TEXT)) {
             while !text.is_empty() {
                 let (word, rest) = text.split_at(first_word(text));
@@ -89,11 +78,14 @@ fn count_words<'a>(texts: &[&'a str]) -> Result<HashMap<&'a [u8], i64>> {
             }
         }
         Ok(counts)
+    };
+    let mut counts = HashMap::default();
+    parallel::for_each(shares.map(Ok), count, |share| {
+        for (word, count) in share {
+            *counts.entry(word).or_insert(0) += count;
+        }
+        Ok(())
     })?;
-    let mut counts = HashMap::new();
-    for (word, count) in counted.into_iter().flatten() {
-        *counts.entry(word).or_insert(0) += count;
-    }
     Ok(counts)
 }
 
@@ -144,7 +136,7 @@ struct Pairs {
 
 impl Pairs {
     fn new(words: Vec<Word>) -> Self {
-        let mut pairs: HashMap<Pair, Occurrences> = HashMap::new();
+        let mut pairs: HashMap<Pair, Occurrences> = HashMap::default();
         for (index, word) in words.iter().enumerate() {
             for pair in word.ids.windows(2) {
                 let entry = pairs.entry((pair[0], pair[1])).or_default();

@@ -173,15 +173,8 @@ impl Stored {
 
     /// Stops counting a mapped tensor against the process's memory. It can still be read.
     pub fn release(&self) {
-        #[cfg(unix)]
-        if let Some(map) = &self.map
-            && let Some(start) = self.bytes.as_ptr().addr().checked_sub(map.as_ptr().addr())
-            && start + self.bytes.len() <= map.len()
-        {
-            let advice = memmap2::UncheckedAdvice::DontNeed;
-            // SAFETY: the range lies in a read-only map of a file, so dropped pages come back
-            // with the same content. A refusal only leaves them in memory.
-            let _ = unsafe { map.unchecked_advise_range(advice, start, self.bytes.len()) };
+        if let Some(map) = &self.map {
+            crate::files::release(map, &self.bytes);
         }
     }
 }
