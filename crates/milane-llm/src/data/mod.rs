@@ -8,9 +8,9 @@ mod corpus;
 mod dataset;
 mod discover;
 mod example;
+mod inspect;
 mod pack;
 mod row;
-mod shown;
 mod shuffle;
 mod split;
 mod stream;
@@ -18,8 +18,9 @@ mod summary;
 
 pub use corpus::Corpus;
 pub use dataset::{DataOptions, Dataset};
+pub use inspect::{InspectOptions, Inspection, Passage, inspect};
 pub use pack::{Batch, Packing, pack};
 pub(crate) use row::Fit;
 pub use row::Row;
-pub use shown::Passage;
+
 pub use summary::Summary;
