@@ -81,3 +81,20 @@ pub(crate) fn absolute(path: &Path) -> Result<String> {
         .to_string_lossy()
         .into_owned())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_looks_like_a_mistyped_path_is_not_a_hub_id() {
+        // Tests run in the crate's folder, where `src` exists.
+        for path in ["runs/mien", "src/model", "./a/b", "/a/b", "a/b/c", "../b", "~/b", "a/model.bin", "b", "a/b@../c"] {
+            assert_eq!(hub_id(path), None, "{path}");
+        }
+        for id in ["Qwen/Qwen3-0.6B", "a/b@refs/pr/1"] {
+            assert_eq!(hub_id(id).unwrap().to_string(), id);
+        }
+        assert_eq!(hub_id("hf://src/model").unwrap().repo, "src/model");
+    }
+}

@@ -53,6 +53,13 @@ pub(super) struct Head {
     pub size: u64,
 }
 
+pub(super) enum Lookup {
+    Found(Head),
+    /// A mirror or a proxy may not serve a file that the model has, so only the Hub's own word
+    /// for it is `certain`.
+    Absent { certain: bool },
+}
+
 pub(super) struct Client<'a> {
     settings: &'a Settings,
     agent: Agent,
@@ -65,6 +72,7 @@ impl<'a> Client<'a> {
             .root_certs(RootCerts::PlatformVerifier);
         let config = Agent::config_builder()
             .tls_config(tls.build())
+            .proxy(settings.proxy.clone())
             .http_status_as_error(false)
             .max_redirects(0)
             .user_agent(concat!("milane/", env!("CARGO_PKG_VERSION")))
@@ -85,8 +93,7 @@ impl<'a> Client<'a> {
         )
     }
 
-    /// `None` if the model has no such file.
-    pub fn head(&self, url: &str) -> Result<Option<Head>, Failure> {
+    pub fn head(&self, url: &str) -> Result<Lookup, Failure> {
         retry(|| {
             let (mut commit, mut hash) = (None, None);
             // A large file is described by the redirect to its store, which need not be asked.
@@ -96,8 +103,8 @@ impl<'a> Client<'a> {
                 hash.is_some() && header(response, "x-linked-size").is_some()
             })?;
             let code = header(&response, "x-error-code");
-            if response.status() == 404 && code.is_none_or(|it| it == "EntryNotFound") {
-                return Ok(None);
+            if response.status() == 404 && code.as_ref().is_none_or(|it| it == "EntryNotFound") {
+                return Ok(Lookup::Absent { certain: code.is_some() });
             }
             check(&response)?;
             let hash = hash.or(header(&response, "etag")).unwrap_or_default();
@@ -109,7 +116,7 @@ impl<'a> Client<'a> {
             let is_hash =
                 matches!(hash.len(), 40 | 64) && hash.bytes().all(|it| it.is_ascii_hexdigit());
             match size.and_then(|it| it.parse().ok()) {
-                Some(size) if is_hash => Ok(Some(Head { commit, hash, size })),
+                Some(size) if is_hash => Ok(Lookup::Found(Head { commit, hash, size })),
                 _ => Err(Failure::Lasting(
                     "the server gives no size and hash to verify it by; is HF_ENDPOINT a Hub?"
                         .into(),

@@ -7,13 +7,15 @@ mod client;
 mod download;
 mod settings;
 #[cfg(test)]
+mod mock;
+#[cfg(test)]
 mod tests;
 
 use std::fmt;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use client::{Client, Head};
+use client::{Client, Head, Lookup};
 pub(crate) use settings::Settings;
 
 use crate::adapter::Adapter;
@@ -136,7 +138,7 @@ impl Repo<'_> {
             return Err(self.error("is not in the cache, and HF_HUB_OFFLINE is set"));
         }
         for name in [Config::FILE, Adapter::CONFIG, Tokenizer::FILES[0]] {
-            if let Some(Head { commit, .. }) = self.head(revision, name)? {
+            if let Lookup::Found(Head { commit, .. }) = self.head(revision, name)? {
                 return commit.filter(|it| is_commit(it)).ok_or_else(|| {
                     self.error("the server names no commit; is HF_ENDPOINT a Hub?")
                 });
@@ -145,7 +147,7 @@ impl Repo<'_> {
         Err(self.error("is not on the Hub, or has no config.json"))
     }
 
-    fn head(&self, revision: &str, name: &str) -> Result<Option<Head>> {
+    fn head(&self, revision: &str, name: &str) -> Result<Lookup> {
         let url = self.client.url(&self.id.repo, revision, name);
         self.client
             .head(&url)
@@ -205,10 +207,14 @@ impl Repo<'_> {
         if link.exists() || absent.exists() || self.settings.offline {
             return Ok(link.exists());
         }
-        let Some(head) = self.head(&self.commit, name)? else {
-            // The note only saves a request, and the cache may be read-only.
-            let _ = create_parent(&absent).and_then(|()| fs::write(&absent, "").at(&absent));
-            return Ok(false);
+        let head = match self.head(&self.commit, name)? {
+            Lookup::Found(head) => head,
+            Lookup::Absent { certain: false } => return Ok(false),
+            Lookup::Absent { certain: true } => {
+                // The note only saves a request, and the cache may be read-only.
+                let _ = create_parent(&absent).and_then(|()| fs::write(&absent, "").at(&absent));
+                return Ok(false);
+            }
         };
         let blob = self.root.join("blobs").join(&head.hash);
         let lock = self.locks.join(format!("{}.lock", head.hash));

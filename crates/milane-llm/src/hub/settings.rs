@@ -4,9 +4,12 @@ use std::path::PathBuf;
 use std::time::Duration;
 use std::{env, fs};
 
+use ureq::Proxy;
+
 pub(crate) struct Settings {
     /// The Hub's address, with no slash at its end.
     pub endpoint: String,
+    pub proxy: Option<Proxy>,
     pub cache: PathBuf,
     pub token: Option<String>,
     pub offline: bool,
@@ -19,10 +22,8 @@ pub(crate) struct Settings {
 
 impl Settings {
     pub fn from_environment() -> Self {
-        Self::from_variables(
-            |name| env::var(name).ok(),
-            env::home_dir().unwrap_or_default(),
-        )
+        let home = env::home_dir().unwrap_or_default();
+        Self { proxy: Proxy::try_from_env(), ..Self::from_variables(|name| env::var(name).ok(), home) }
     }
 
     pub(super) fn from_variables(lookup: impl Fn(&str) -> Option<String>, home: PathBuf) -> Self {
@@ -66,6 +67,7 @@ impl Settings {
                 .unwrap_or("https://huggingface.co")
                 .trim_end_matches('/')
                 .to_owned(),
+            proxy: None,
             cache: path("HF_HUB_CACHE")
                 .or(path("HUGGINGFACE_HUB_CACHE"))
                 .unwrap_or(root.join("hub")),

@@ -1,0 +1,9 @@
+//! Tests of milane-llm through its public interface.
+
+mod config;
+mod data;
+mod fixtures;
+mod model_files;
+mod mutations;
+mod templates;
+mod tokenizer;

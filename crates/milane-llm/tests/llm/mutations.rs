@@ -1,0 +1,127 @@
+//! Damaged copies of good files: each gives a result or an error, and never a panic.
+//!
+//! `MILANE_FUZZ_SECONDS=300` goes on for that long with each parser.
+
+use std::panic::{self, AssertUnwindSafe};
+use std::path::Path;
+use std::time::{Duration, Instant};
+use std::{env, fs};
+
+use fastrand::Rng;
+use milane_llm::data::{Corpus, DataOptions, Dataset};
+use milane_llm::export::Format;
+use milane_llm::{Config, Result, Source, Tokenizer};
+use serde_json::json;
+
+use crate::fixtures::{CHATML, Dir, PROSE};
+use crate::model_files::write;
+
+const CASES: u64 = 150;
+
+fn mutate(good: &[u8], rng: &mut Rng) -> Vec<u8> {
+    let mut bytes = good.to_vec();
+    for _ in 0..rng.usize(1..4) {
+        let reach = if rng.bool() { 96 } else { usize::MAX };
+        let at = rng.usize(..=bytes.len().min(reach));
+        let until = |length: usize| bytes.len().min(at + length);
+        let (range, new) = match rng.u8(..7) {
+            0 => (at..until(1), vec![rng.u8(..)]),
+            1 => (at..until(rng.usize(..30)), Vec::new()),
+            2 => (at..at, good[rng.usize(..good.len())..].iter().take(rng.usize(..60)).copied().collect()),
+            3 => (at..until(rng.usize(..3)), rng.choice(["null", "0", "-1", "1e99", "[]", "{}", "\"\"", "é", "<|im_end|>", "\\n"]).unwrap().into()),
+            4 if rng.u8(..4) == 0 => (at..bytes.len(), Vec::new()),
+            _ => {
+                let word = rng.choice([0, 1, 2, 3, 4, 8, -1, -8, 1 << 24, i32::MIN, i32::MAX]).unwrap();
+                (at / 4 * 4..until(4 - at % 4), word.to_le_bytes().into())
+            }
+        };
+        bytes.splice(range, new);
+    }
+    bytes
+}
+
+fn fuzz(path: &Path, read: impl Fn() -> Result<()>) {
+    read().unwrap();
+    let seconds = env::var("MILANE_FUZZ_SECONDS").map_or(0, |it| it.parse().unwrap());
+    let (good, end) = (fs::read(path).unwrap(), Instant::now() + Duration::from_secs(seconds));
+    for seed in (0..).take_while(|&seed| seed < CASES || Instant::now() < end) {
+        fs::write(path, mutate(&good, &mut Rng::with_seed(seed))).unwrap();
+        assert!(panic::catch_unwind(AssertUnwindSafe(&read)).is_ok(), "{path:?} with seed {seed}");
+    }
+    fs::write(path, good).unwrap();
+}
+
+fn read_model(path: &Path) -> Result<()> {
+    let source = Source::open(path.to_str().unwrap(), None)?;
+    let moments = source.optimizer.iter().flat_map(|it| [&it.m, &it.v]);
+    for weights in source.weights.iter().chain(moments) {
+        source.config.parameters().iter().try_for_each(|it| weights.get(it).map(drop))?;
+    }
+    Ok(())
+}
+
+fn use_tokenizer(path: &Path) -> Result<()> {
+    let tokenizer = Tokenizer::open(path.to_str().unwrap())?;
+    tokenizer.decode(&tokenizer.encode_prompt(&format!("{PROSE}私🙂<|im_end|>"))?);
+    tokenizer.decode(&Vec::from_iter(0..300));
+    Ok(())
+}
+
+fn smallest() -> Config {
+    Config::llama(288, 8, 8, 1, (2, 1), 4)
+}
+
+#[test]
+fn llama2c_checkpoints_and_tokenizers() {
+    let dir = Dir::with_model(&smallest());
+    let files = write(&dir.source().unwrap(), Format::Llama2c, &dir.join("a.bin")).unwrap().files;
+    fuzz(&files[0], || read_model(&files[0]));
+    fuzz(&files[1], || use_tokenizer(&files[1]));
+}
+
+#[test]
+fn sentencepiece_tokenizers() {
+    let bytes = (0..=255).map(|it| format!("<0x{it:02X}>"));
+    let words = [" ", "t", "h", "e", "th", " th", "he", " the", "私"].map(String::from);
+    let pieces = ["<unk>", "\n<s>\n", "\n</s>\n"].map(String::from).into_iter().chain(bytes).chain(words);
+    let record = |piece: String| [&(-1f32).to_le_bytes(), &(piece.len() as u32).to_le_bytes(), piece.as_bytes()].concat();
+    let dir = Dir::new();
+    let path = dir.write("tokenizer.bin", [6, 0, 0, 0].into_iter().chain(pieces.flat_map(record)).collect::<Vec<u8>>());
+    fuzz(&path, || use_tokenizer(&path));
+}
+
+#[test]
+fn maderix_checkpoints() {
+    let mut words = vec![0u32; 24 + 3 * smallest().parameter_count()];
+    words[..10].copy_from_slice(&[0x424c_5a54, 4, 30, 100, 1, 288, 8, 8, 2, 4]);
+    words[20..24].copy_from_slice(&[3, 1, 4, 8]);
+    let dir = Dir::new();
+    let path = dir.write("checkpoint.bin", bytemuck::cast_slice::<u32, u8>(&words));
+    fuzz(&path, || read_model(&path));
+}
+
+#[test]
+fn model_folders() {
+    let dir = Dir::with_model(&smallest());
+    fuzz(&dir.join("config.json"), || read_model(dir.path()));
+    fuzz(&dir.join("model.safetensors"), || read_model(dir.path()));
+    fuzz(&dir.join("tokenizer.json"), || use_tokenizer(dir.path()));
+}
+
+#[test]
+fn jsonl_rows_and_their_template() {
+    let dir = Dir::with_tokenizer(Some(CHATML));
+    let turn = |role, content| json!({"role": role, "content": content});
+    let lines = [
+        json!({"messages": [turn("user", "é"), turn("assistant", "私"), turn("user", ""), turn("assistant", " b")], "tools": "[{}]"}),
+        json!({"conversations": [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}], "system": "s"}),
+        json!({"prompt": "a", "completion": "b"}),
+        json!({"text": PROSE}),
+    ];
+    let paths = [dir.write("a.jsonl", lines.map(|it| it.to_string()).join("\n"))];
+    let options = DataOptions { seq: 48, vocab: 300, chat: Default::default(), hold_out: true };
+    let read = |tokenizer: &Tokenizer| Dataset::new(Corpus::read(&paths)?, Some(tokenizer), &options).map(|it| drop(it.step(0, 0, 8)));
+    let tokenizer = dir.tokenizer();
+    fuzz(&paths[0], || read(&tokenizer));
+    fuzz(&dir.join("chat_template.jinja"), || read(&Tokenizer::open(dir.name())?));
+}
