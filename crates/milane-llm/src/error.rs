@@ -38,6 +38,10 @@ pub enum Error {
     /// A device refused a graph or a tensor, or failed to run it.
     #[error(transparent)]
     Device(#[from] milane::Error),
+    /// A chat template passed its limit of time or memory. Its thread cannot be ended, so the
+    /// process should be.
+    #[error("the chat template was stopped: {0}")]
+    Runaway(String),
     /// A request cannot be met as it stands.
     #[error("{0}")]
     Invalid(String),

@@ -65,7 +65,8 @@ pub(crate) fn hex(digest: &[u8]) -> String {
 
 /// Reads a settings file.
 pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    serde_json::from_str(&TextReader::read_all(path, MAX_JSON_BYTES)?).map_err(|e| Error::file(path, e))
+    serde_json::from_str(&TextReader::read_all(path, MAX_JSON_BYTES)?)
+        .map_err(|e| Error::file(path, e))
 }
 
 /// Replaces `path` with what `fill` writes, once all of it is on disk. On an error or a crash the

@@ -2,6 +2,7 @@
 
 use milane::{Context, Format};
 
+use crate::data::Corpus;
 use crate::error::{Error, Result};
 use crate::hardware::Hardware;
 use crate::model::{Model, Staging, Values};
@@ -74,6 +75,21 @@ pub(crate) fn tokenizer(source: &Source, named: Option<&str>) -> Result<Option<T
         )));
     }
     Ok(Some(tokenizer))
+}
+
+/// [`tokenizer`], or for text and a model with random weights, one learned from the text.
+pub(crate) fn tokenizer_for_data(
+    source: &Source,
+    named: Option<&str>,
+    corpus: &Corpus,
+) -> Result<Option<Tokenizer>> {
+    match tokenizer(source, named)? {
+        None if corpus.needs_tokenizer() && source.weights.is_some() => {
+            Err(no_tokenizer(&source.name))
+        }
+        None if corpus.needs_tokenizer() => corpus.train_tokenizer(source.config.vocab).map(Some),
+        found => Ok(found),
+    }
 }
 
 /// The error for text that nothing can turn into tokens.

@@ -89,7 +89,18 @@ mod tests {
     #[test]
     fn what_looks_like_a_mistyped_path_is_not_a_hub_id() {
         // Tests run in the crate's folder, where `src` exists.
-        for path in ["runs/mien", "src/model", "./a/b", "/a/b", "a/b/c", "../b", "~/b", "a/model.bin", "b", "a/b@../c"] {
+        for path in [
+            "runs/mien",
+            "src/model",
+            "./a/b",
+            "/a/b",
+            "a/b/c",
+            "../b",
+            "~/b",
+            "a/model.bin",
+            "b",
+            "a/b@../c",
+        ] {
             assert_eq!(hub_id(path), None, "{path}");
         }
         for id in ["Qwen/Qwen3-0.6B", "a/b@refs/pr/1"] {

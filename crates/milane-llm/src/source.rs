@@ -203,18 +203,17 @@ impl Source {
     }
 
     /// Every token that any of its files says ends generation.
-    pub fn stop_ids(&self, tokenizer: &Tokenizer) -> Vec<u32> {
+    pub fn stop_ids(&self, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
         // A template that does not compile is reported where it is used.
-        let end_of_turn = tokenizer
-            .chat_template()
-            .ok()
-            .flatten()
-            .and_then(|it| it.end_of_turn());
+        let end_of_turn = match tokenizer.chat_template() {
+            Err(error @ Error::Runaway(_)) => return Err(error),
+            template => template.ok().flatten().and_then(|it| it.end_of_turn()),
+        };
         let stated = self.config.eos.iter().chain(&self.generation.eos).copied();
         let mut ids: Vec<u32> = stated.chain(tokenizer.eos()).chain(end_of_turn).collect();
         ids.sort_unstable();
         ids.dedup();
-        ids
+        Ok(ids)
     }
 
     /// What identifies it, without its adapter.

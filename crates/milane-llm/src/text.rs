@@ -137,9 +137,11 @@ impl TextReader {
         self.undecoded = rest.to_vec();
         if self.text[start..].contains('\r') {
             let added = self.text.split_off(start);
-            self.text.extend(added.split_inclusive("\r\n").flat_map(|line| {
-                line.strip_suffix("\r\n").map_or([line, ""], |it| [it, "\n"])
-            }));
+            self.text
+                .extend(added.split_inclusive("\r\n").flat_map(|line| {
+                    line.strip_suffix("\r\n")
+                        .map_or([line, ""], |it| [it, "\n"])
+                }));
         }
         Ok(more)
     }
@@ -154,7 +156,8 @@ impl TextReader {
 fn decode(encoding: Encoding, bytes: &[u8], text: &mut String) -> usize {
     match encoding {
         Encoding::Utf8 => {
-            let valid = str::from_utf8(bytes).or_else(|it| str::from_utf8(&bytes[..it.valid_up_to()]));
+            let valid =
+                str::from_utf8(bytes).or_else(|it| str::from_utf8(&bytes[..it.valid_up_to()]));
             let valid = valid.unwrap_or_default();
             text.push_str(valid);
             valid.len()
@@ -162,7 +165,10 @@ fn decode(encoding: Encoding, bytes: &[u8], text: &mut String) -> usize {
         Encoding::Utf16(unit) => {
             let units = bytes.as_chunks().0.iter().copied().map(unit);
             let characters = char::decode_utf16(units).map_while(Result::ok);
-            characters.inspect(|&it| text.push(it)).map(|it| 2 * it.len_utf16()).sum()
+            characters
+                .inspect(|&it| text.push(it))
+                .map(|it| 2 * it.len_utf16())
+                .sum()
         }
     }
 }

@@ -9,7 +9,9 @@ use crate::{Result, Shared};
 
 /// Check data as `train` would read it, and show what the loss falls on
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  milane data --data chat.jsonl --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct")]
+#[command(
+    after_help = "Example:\n  milane data --data chat.jsonl --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct"
+)]
 pub struct Args {
     /// Text, JSONL or token (.bin) files, or folders of them
     #[arg(long, value_name = "PATH", num_args = 1.., required = true)]

@@ -3,7 +3,9 @@
 mod chat;
 mod completions;
 mod conformance;
+mod data;
 mod eval;
+mod export;
 mod generate;
 mod run;
 mod train;
@@ -18,6 +20,8 @@ pub enum Command {
     Eval(eval::Args),
     Conformance(conformance::Args),
     Run(run::Args),
+    Export(export::Args),
+    Data(data::Args),
     Completions(completions::Args),
 }
 
@@ -30,6 +34,8 @@ impl Command {
             Self::Eval(args) => eval::run(args, shared),
             Self::Conformance(args) => conformance::run(args, shared),
             Self::Run(args) => run::run(args, shared),
+            Self::Export(args) => export::run(args, shared),
+            Self::Data(args) => data::run(args, shared),
             Self::Completions(args) => completions::run(args, shared),
         }
     }

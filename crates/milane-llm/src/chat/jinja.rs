@@ -9,7 +9,7 @@ use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
 use super::python_json;
 
 const NAME: &str = "chat template";
-const MAX_STEPS: u64 = 10_000_000;
+const MAX_STEPS: u64 = 1_000_000;
 const MAX_DEPTH: usize = 200;
 
 pub(super) struct Jinja(Environment<'static>);

@@ -31,7 +31,7 @@ pub(super) struct Setting<'a> {
 }
 
 impl ChatTemplate {
-    pub(crate) const MAX_BYTES: usize = 1 << 20;
+    pub(crate) const MAX_BYTES: usize = 128 << 10;
 
     /// Compiles a template for the tokenizer whose special tokens it prints.
     pub fn new(source: &str, tokenizer: &Tokenizer) -> Result<Self> {

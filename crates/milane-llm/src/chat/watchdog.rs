@@ -11,12 +11,14 @@ use crate::error::{Error, Result};
 
 const MAX_SECONDS: u64 = 10;
 const MAX_GROWTH_MIB: usize = 1024;
-const STACK_BYTES: usize = 16 << 20;
+/// The engine recurses over long expressions and nested values. This holds the deepest that a
+/// template of the largest size can make with its fuel; only the part in use takes memory.
+const STACK_BYTES: usize = 256 << 20;
 
 pub(super) fn run<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
-    let stopped = |cause: String| Error::Invalid(format!("the chat template was stopped: {cause}"));
+    let stopped = Error::Runaway;
     let (sender, receiver) = mpsc::channel();
     let worker = thread::Builder::new().stack_size(STACK_BYTES);
     worker

@@ -49,7 +49,8 @@ impl Corpus {
     /// Learns a byte-level BPE of at most `vocab` tokens from its text.
     pub fn train_tokenizer(&self, vocab: usize) -> Result<Tokenizer> {
         if let Some(tokens) = self.files.iter().find(|it| it.kind == Kind::Tokens) {
-            let cause = "holds another tokenizer's ids, so the text needs that one too; pass --tokenizer";
+            let cause =
+                "holds another tokenizer's ids, so the text needs that one too; pass --tokenizer";
             return Err(Error::file(&tokens.path, cause));
         }
         let files = || self.files.iter().filter(|it| !it.for_validation);
@@ -99,10 +100,18 @@ pub(super) fn pieces<'a, I: Iterator<Item = Result<Piece>>>(
 }
 
 /// The examples in some lines of a JSONL file, each with its line's number.
-pub(super) fn examples(path: &Path, piece: &Piece) -> impl Iterator<Item = Result<(usize, Example)>> {
+pub(super) fn examples(
+    path: &Path,
+    piece: &Piece,
+) -> impl Iterator<Item = Result<(usize, Example)>> {
     // Files joined with `cat` keep their byte-order marks.
-    let lines = piece.text.lines().map(|it| it.trim_start_matches('\u{feff}'));
-    let filled = (piece.line..).zip(lines).filter(|it| !it.1.trim().is_empty());
+    let lines = piece
+        .text
+        .lines()
+        .map(|it| it.trim_start_matches('\u{feff}'));
+    let filled = (piece.line..)
+        .zip(lines)
+        .filter(|it| !it.1.trim().is_empty());
     filled.map(move |(number, line)| match Example::parse(line) {
         Ok(example) => Ok((number, example)),
         Err(cause) => Err(Error::line(path, number, cause)),

@@ -90,7 +90,11 @@ fn passages(row: &Row, tokenizer: Option<&Tokenizer>) -> Vec<Passage> {
                 last.ids.push(id);
                 last.text += &text;
             }
-            _ => passages.push(Passage { ids: vec![id], text, trained }),
+            _ => passages.push(Passage {
+                ids: vec![id],
+                text,
+                trained,
+            }),
         }
     }
     passages
@@ -101,9 +105,16 @@ impl fmt::Display for Inspection {
         write!(f, "{}", self.summary)?;
         for (number, row) in (1..).zip(&self.rows) {
             let tokens: usize = row.iter().map(|it| it.ids.len()).sum();
-            write!(f, "\n\nrow {number}: {tokens} tokens, with the loss on ⟦these⟧\n")?;
+            write!(
+                f,
+                "\n\nrow {number}: {tokens} tokens, with the loss on ⟦these⟧\n"
+            )?;
             for Passage { text, trained, .. } in row {
-                if *trained { write!(f, "⟦{text}⟧")? } else { f.write_str(text)? }
+                if *trained {
+                    write!(f, "⟦{text}⟧")?
+                } else {
+                    f.write_str(text)?
+                }
             }
         }
         Ok(())

@@ -34,7 +34,9 @@ impl Split {
             let encoder = encoder.ok_or_else(missing)?;
             split.add_examples(of(Kind::Examples), encoder, vocab)?;
             if of(Kind::Text).next().is_some() {
-                split.stream.push(encode_text(of(Kind::Text), encoder.tokenizer, vocab)?);
+                split
+                    .stream
+                    .push(encode_text(of(Kind::Text), encoder.tokenizer, vocab)?);
             }
         }
         for found in of(Kind::Tokens) {
@@ -47,7 +49,12 @@ impl Split {
         Ok(split)
     }
 
-    fn add_examples<'a>(&mut self, files: impl Iterator<Item = &'a Found> + Send, encoder: &Encoder, vocab: usize) -> Result<()> {
+    fn add_examples<'a>(
+        &mut self,
+        files: impl Iterator<Item = &'a Found> + Send,
+        encoder: &Encoder,
+        vocab: usize,
+    ) -> Result<()> {
         let encode = |(file, piece): (&Found, Piece)| {
             let mut fits = Vec::new();
             for example in examples(&file.path, &piece) {
@@ -55,7 +62,8 @@ impl Split {
                 let at_line = |cause| Error::line(&file.path, line, cause);
                 let fit = encoder.encode(&example).map_err(at_line)?;
                 let mut rows = fit.rows().iter();
-                rows.try_for_each(|it| check_ids(it.tokens(), vocab)).map_err(at_line)?;
+                rows.try_for_each(|it| check_ids(it.tokens(), vocab))
+                    .map_err(at_line)?;
                 fits.push(fit);
             }
             Ok(fits)
@@ -72,7 +80,12 @@ impl Split {
             Fit::Cut(_) => self.cut += 1,
             Fit::Whole(_) | Fit::Split(_) => {}
         }
-        let rows: Vec<Row> = fit.rows().iter().filter(|it| it.targets() > 0).cloned().collect();
+        let rows: Vec<Row> = fit
+            .rows()
+            .iter()
+            .filter(|it| it.targets() > 0)
+            .cloned()
+            .collect();
         self.examples.extend((!rows.is_empty()).then_some(rows));
     }
 
@@ -101,7 +114,11 @@ impl Split {
 }
 
 /// The end token comes between files, so that one file has exactly the tokenizer's ids.
-fn encode_text<'a>(files: impl Iterator<Item = &'a Found> + Send, tokenizer: &Tokenizer, vocab: usize) -> Result<TokenFile> {
+fn encode_text<'a>(
+    files: impl Iterator<Item = &'a Found> + Send,
+    tokenizer: &Tokenizer,
+    vocab: usize,
+) -> Result<TokenFile> {
     let encode = |(file, piece): (&Found, Piece)| {
         let in_file = |cause| Error::file(&file.path, cause);
         let ids = tokenizer.encode_piece(&piece).map_err(in_file)?;

@@ -27,10 +27,14 @@ pub(super) struct TokenFile {
 impl TokenFile {
     /// Maps a user's file of 16-bit ids, which must all lie in the vocabulary.
     pub fn open(path: &Path, vocab: usize) -> Result<Self> {
-        let file = Self { map: files::map(path)?, wide: false };
+        let file = Self {
+            map: files::map(path)?,
+            wide: false,
+        };
         let size = file.map.len();
         if !size.is_multiple_of(2) {
-            let cause = format!("has an odd size ({size} bytes), so it is not a file of 16-bit tokens");
+            let cause =
+                format!("has an odd size ({size} bytes), so it is not a file of 16-bit tokens");
             return Err(Error::file(path, cause));
         }
         for (index, part) in file.scan().enumerate() {
@@ -41,7 +45,8 @@ impl TokenFile {
                 && let Some(at) = ids.iter().position(|&id| is_outside(id))
             {
                 let (number, id) = (index * SCAN_BYTES / 2 + at, ids[at]);
-                let cause = format!("token {number} is {id}, outside the model's vocabulary of {vocab}");
+                let cause =
+                    format!("token {number} is {id}, outside the model's vocabulary of {vocab}");
                 return Err(Error::file(path, cause));
             }
         }
@@ -80,25 +85,37 @@ pub(super) struct TokenWriter {
 impl TokenWriter {
     pub fn new(vocab: usize) -> Result<Self> {
         let file = tempfile::tempfile().map_err(no_room)?;
-        Ok(Self { file, wide: vocab > 1 << 16 })
+        Ok(Self {
+            file,
+            wide: vocab > 1 << 16,
+        })
     }
 
     pub fn write(&mut self, ids: &[u32]) -> Result<()> {
         if self.wide {
-            return self.file.write_all(bytemuck::cast_slice(ids)).map_err(no_room);
+            return self
+                .file
+                .write_all(bytemuck::cast_slice(ids))
+                .map_err(no_room);
         }
         let narrow: Vec<u16> = ids.iter().map(|&id| id as u16).collect();
-        self.file.write_all(bytemuck::cast_slice(&narrow)).map_err(no_room)
+        self.file
+            .write_all(bytemuck::cast_slice(&narrow))
+            .map_err(no_room)
     }
 
     pub fn finish(self) -> Result<TokenFile> {
         let map = files::map_open(&self.file).map_err(no_room)?;
-        Ok(TokenFile { map, wide: self.wide })
+        Ok(TokenFile {
+            map,
+            wide: self.wide,
+        })
     }
 }
 
 fn no_room(cause: io::Error) -> Error {
-    let cause = format!("cannot keep the text's tokens here ({cause}); set TMPDIR to another folder");
+    let cause =
+        format!("cannot keep the text's tokens here ({cause}); set TMPDIR to another folder");
     Error::file(env::temp_dir(), cause)
 }
 
@@ -126,12 +143,18 @@ impl Stream {
             if start >= range.end {
                 break;
             }
-            file.read(range.start.saturating_sub(start)..range.end.min(*end) - start, &mut tokens);
+            file.read(
+                range.start.saturating_sub(start)..range.end.min(*end) - start,
+                &mut tokens,
+            );
         }
         tokens
     }
 
     pub fn hash(&self, hash: &mut Sha256) {
-        self.parts.iter().flat_map(|it| it.0.scan()).for_each(|it| hash.update(it));
+        self.parts
+            .iter()
+            .flat_map(|it| it.0.scan())
+            .for_each(|it| hash.update(it));
     }
 }

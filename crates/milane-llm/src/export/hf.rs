@@ -43,7 +43,7 @@ pub(super) fn write(job: &mut Job) -> Result<Exported> {
     let mut generation = job.source.generation.clone();
     if let Some(tokenizer) = &job.tokenizer {
         generation = GenerationConfig {
-            eos: job.source.stop_ids(tokenizer),
+            eos: job.source.stop_ids(tokenizer)?,
             ..generation
         };
         let template = tokenizer

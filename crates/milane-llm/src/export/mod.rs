@@ -16,14 +16,17 @@ use serde::Serialize;
 use crate::chat::ChatOptions;
 use crate::config::{Config, Parameter};
 use crate::error::{At, Error, Result};
+use crate::loading;
+use crate::model::{Model, Slot, Values};
 use crate::source::Source;
 use crate::tokenizer::Tokenizer;
-use crate::weights::{Dtype, Stored, Weights};
+use crate::weights::{Dtype, Stored};
 
 /// The tools that a model can be written for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Format {
     /// A folder for transformers, mlx-lm and vLLM.
+    #[default]
     Hf,
     /// One file for llama.cpp, and a Modelfile for Ollama.
     Gguf,
@@ -43,7 +46,7 @@ pub enum Storage {
 }
 
 /// What to write, and where.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct ExportOptions {
     /// The format.
     pub format: Format,
@@ -55,6 +58,8 @@ pub struct ExportOptions {
     pub tokenizer: Option<String>,
     /// Defaults to build into the chat template, in place of those that the run recorded.
     pub chat: ChatOptions,
+    /// Allows a model with random weights.
+    pub scratch: bool,
     /// Whether existing files may be replaced.
     pub force: bool,
 }
@@ -93,22 +98,18 @@ pub fn export(
     options: &ExportOptions,
     mut progress: impl FnMut(usize, usize),
 ) -> Result<Exported> {
-    let tokenizer = match &options.tokenizer {
-        Some(name) => Some(Tokenizer::open(name)?),
-        None => source.tokenizer()?,
-    };
-    if let Some(tokenizer) = &tokenizer
-        && tokenizer.len() > source.config.vocab
-    {
-        let (ids, rows) = (tokenizer.len(), source.config.vocab);
-        return Err(Error::Invalid(format!(
-            "the tokenizer has {ids} tokens, but the model only {rows}"
-        )));
+    if !options.scratch {
+        source.require_weights()?;
     }
+    let tokenizer = loading::tokenizer(source, options.tokenizer.as_deref())?;
+    let base = Model {
+        config: source.config.clone(),
+        lora: None,
+    };
     let mut job = Job {
         source,
         config: &source.config,
-        weights: source.require_weights()?,
+        values: Values::new(&base, source),
         chat: options.chat.clone().or(&source.chat),
         tokenizer,
         options,
@@ -126,7 +127,7 @@ pub fn export(
 struct Job<'a> {
     source: &'a Source,
     config: &'a Config,
-    weights: &'a Weights,
+    values: Values<'a>,
     tokenizer: Option<Tokenizer>,
     chat: ChatOptions,
     options: &'a ExportOptions,
@@ -137,7 +138,7 @@ struct Job<'a> {
 impl Job<'_> {
     /// A parameter, with the adapter's change to it.
     fn tensor(&mut self, parameter: Parameter) -> Result<Stored> {
-        let mut tensor = self.weights.get(parameter)?;
+        let mut tensor = self.values.get(Slot::Base(parameter))?;
         if let (Some(adapter), Parameter::Weight(layer, linear)) = (&self.source.adapter, parameter)
         {
             tensor = adapter.merge(layer, linear, tensor)?;
@@ -150,7 +151,7 @@ impl Job<'_> {
     /// The storage asked for, or else the model's own. An adapter's changes are often below bf16's
     /// resolution, so a merged 16-bit model gets the type `merged`.
     fn storage(&self, merged: Dtype) -> Result<Storage> {
-        let own = self.weights.entry(Parameter::Embedding)?.dtype;
+        let own = self.values.dtype()?;
         let widen = self.source.adapter.is_some() && own != Dtype::F32;
         Ok(self
             .options

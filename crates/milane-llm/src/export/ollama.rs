@@ -35,7 +35,7 @@ pub(super) fn modelfile(job: &Job, tokenizer: &Tokenizer) -> Result<String> {
     }
     let stops = job
         .source
-        .stop_ids(tokenizer)
+        .stop_ids(tokenizer)?
         .into_iter()
         .filter_map(|id| tokenizer.token(id));
     for stop in stops.filter(|it| !it.contains(|it: char| it.is_control() || it == '"')) {

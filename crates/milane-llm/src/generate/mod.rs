@@ -87,6 +87,15 @@ pub struct Generator {
 impl Generator {
     /// Stages the weights, and meanwhile reads the tokenizer.
     pub fn new(source: &Source, loading: &Loading) -> Result<Self> {
+        let config = &source.config;
+        let read_text_side = || -> Result<_> {
+            let tokenizer = loading::tokenizer(source, loading.tokenizer.as_deref())?;
+            let stop_ids = match &tokenizer {
+                Some(tokenizer) => source.stop_ids(tokenizer)?,
+                None => [&config.eos[..], &source.generation.eos].concat(),
+            };
+            Ok((stop_ids, tokenizer))
+        };
         let stage = || {
             let (context, model, staging) = loading.plan(source)?;
             Runner::new(&context, &Values::new(&model, source), staging)

@@ -57,7 +57,9 @@ pub(super) enum Lookup {
     Found(Head),
     /// A mirror or a proxy may not serve a file that the model has, so only the Hub's own word
     /// for it is `certain`.
-    Absent { certain: bool },
+    Absent {
+        certain: bool,
+    },
 }
 
 pub(super) struct Client<'a> {
@@ -104,7 +106,9 @@ impl<'a> Client<'a> {
             })?;
             let code = header(&response, "x-error-code");
             if response.status() == 404 && code.as_ref().is_none_or(|it| it == "EntryNotFound") {
-                return Ok(Lookup::Absent { certain: code.is_some() });
+                return Ok(Lookup::Absent {
+                    certain: code.is_some(),
+                });
             }
             check(&response)?;
             let hash = hash.or(header(&response, "etag")).unwrap_or_default();

@@ -80,7 +80,9 @@ fn read_request(stream: &TcpStream, to_store: bool) -> Request {
 impl State {
     fn answer(&mut self, request: Request) -> Vec<u8> {
         self.requests.push(request.clone());
-        if !request.to_store && let Some((status, header)) = self.refusals.pop() {
+        if !request.to_store
+            && let Some((status, header)) = self.refusals.pop()
+        {
             return head(status, &[header.into()], 0);
         }
         let name = request.path.rsplit('/').next().unwrap();
@@ -104,15 +106,28 @@ impl State {
         }
         // The Hub sends small files on to a cache of its own.
         if !request.path.starts_with("/api/") {
-            return head(307, &[commit, format!("location: /api/resolve-cache/{name}")], 0);
+            return head(
+                307,
+                &[commit, format!("location: /api/resolve-cache/{name}")],
+                0,
+            );
         }
         let blob = [format!("blob {}\0", content.len()).as_bytes(), &content].concat();
-        let head = head(200, &[format!("etag: W/\"{}\"", hex(&Sha1::digest(blob)))], content.len());
-        if request.method == "HEAD" { head } else { [head, content].concat() }
+        let head = head(
+            200,
+            &[format!("etag: W/\"{}\"", hex(&Sha1::digest(blob)))],
+            content.len(),
+        );
+        if request.method == "HEAD" {
+            head
+        } else {
+            [head, content].concat()
+        }
     }
 }
 
 fn head(status: u16, headers: &[String], length: usize) -> Vec<u8> {
     let headers = headers.join("\r\n") + if headers.is_empty() { "" } else { "\r\n" };
-    format!("HTTP/1.1 {status} \r\n{headers}content-length: {length}\r\nconnection: close\r\n\r\n").into()
+    format!("HTTP/1.1 {status} \r\n{headers}content-length: {length}\r\nconnection: close\r\n\r\n")
+        .into()
 }

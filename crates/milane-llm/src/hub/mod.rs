@@ -5,9 +5,9 @@
 
 mod client;
 mod download;
-mod settings;
 #[cfg(test)]
 mod mock;
+mod settings;
 #[cfg(test)]
 mod tests;
 

@@ -23,7 +23,10 @@ pub(crate) struct Settings {
 impl Settings {
     pub fn from_environment() -> Self {
         let home = env::home_dir().unwrap_or_default();
-        Self { proxy: Proxy::try_from_env(), ..Self::from_variables(|name| env::var(name).ok(), home) }
+        Self {
+            proxy: Proxy::try_from_env(),
+            ..Self::from_variables(|name| env::var(name).ok(), home)
+        }
     }
 
     pub(super) fn from_variables(lookup: impl Fn(&str) -> Option<String>, home: PathBuf) -> Self {

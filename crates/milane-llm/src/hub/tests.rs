@@ -27,8 +27,15 @@ impl Setup {
         };
         let settings = Settings::from_variables(variable, home.path().into());
         hub.state().commit = "a".repeat(40);
-        let setup = Self { hub, settings, _home: home };
-        setup.serve(Config::FILE, Config::preset("tiny").unwrap().to_json().to_string());
+        let setup = Self {
+            hub,
+            settings,
+            _home: home,
+        };
+        setup.serve(
+            Config::FILE,
+            Config::preset("tiny").unwrap().to_json().to_string(),
+        );
         setup.serve(Weights::FILE, weights());
         setup
     }
@@ -39,7 +46,10 @@ impl Setup {
 
     fn shard(&self, names: [&str; 2]) {
         self.hub.state().files.remove(Weights::FILE);
-        self.serve(Weights::INDEX, json!({"weight_map": {"a": names[0], "b": names[1]}}).to_string());
+        self.serve(
+            Weights::INDEX,
+            json!({"weight_map": {"a": names[0], "b": names[1]}}).to_string(),
+        );
     }
 
     fn fetch(&self, id: &str) -> Result<Snapshot> {
@@ -57,7 +67,11 @@ impl Setup {
     /// Where each download from the store began.
     fn starts(&self) -> Vec<Option<usize>> {
         let requests = std::mem::take(&mut self.hub.state().requests);
-        requests.iter().filter(|it| it.to_store).map(|it| it.start).collect()
+        requests
+            .iter()
+            .filter(|it| it.to_store)
+            .map(|it| it.start)
+            .collect()
     }
 
     fn cached(&self, path: &str) -> PathBuf {
@@ -74,7 +88,11 @@ fn a_model_lands_in_the_standard_cache_and_is_fetched_once() {
     let link = setup.cached(&format!("snapshots/{commit}/model.safetensors"));
     let blobs = setup.cached("blobs").canonicalize().unwrap();
     assert!(link.canonicalize().unwrap().starts_with(blobs));
-    assert!(setup.cached(&format!(".no_exist/{commit}/tokenizer.json")).exists());
+    assert!(
+        setup
+            .cached(&format!(".no_exist/{commit}/tokenizer.json"))
+            .exists()
+    );
     assert_eq!(setup.starts(), [None]);
     assert_eq!(setup.fetch_weights(), weights());
     assert!(setup.hub.state().requests.is_empty());
@@ -87,7 +105,11 @@ fn the_token_goes_to_the_hub_and_not_to_its_store() {
     let requests = setup.hub.state().requests.clone();
     assert!(requests.iter().any(|it| it.to_store));
     for request in requests {
-        assert_eq!(request.token.as_deref(), (!request.to_store).then_some("secret"), "{request:?}");
+        assert_eq!(
+            request.token.as_deref(),
+            (!request.to_store).then_some("secret"),
+            "{request:?}"
+        );
     }
 }
 
@@ -96,7 +118,10 @@ fn a_download_goes_on_where_it_broke_off_also_in_a_later_run() {
     let setup = Setup::new();
     setup.hub.state().breaks = vec![0, 0, 0, 0, 1000, 3000];
     let error = setup.error();
-    assert!(error.contains("owner/name: model.safetensors: the download broke off"), "{error}");
+    assert!(
+        error.contains("owner/name: model.safetensors: the download broke off"),
+        "{error}"
+    );
     assert!(!setup.cached("refs/main").exists());
     assert_eq!(setup.starts()[..3], [None, Some(3000), Some(4000)]);
     assert_eq!(setup.fetch_weights(), weights());
@@ -115,8 +140,16 @@ fn a_server_that_ignores_ranges_sends_the_whole_file_again() {
 fn a_download_with_the_wrong_hash_is_deleted() {
     let setup = Setup::new();
     setup.hub.state().corrupts = true;
-    assert!(setup.error().contains("model.safetensors: the download does not match the Hub's hash"));
-    assert_eq!(fs::read_dir(setup.cached("blobs")).unwrap().count(), 1, "only config.json stays");
+    assert!(
+        setup
+            .error()
+            .contains("model.safetensors: the download does not match the Hub's hash")
+    );
+    assert_eq!(
+        fs::read_dir(setup.cached("blobs")).unwrap().count(),
+        1,
+        "only config.json stays"
+    );
 }
 
 #[test]
@@ -134,17 +167,29 @@ fn damage_in_the_part_from_an_earlier_run_costs_one_more_download() {
 #[test]
 fn a_busy_hub_is_asked_again_and_a_refusal_says_what_to_do() {
     for (refusals, advice) in [
-        (vec![(401, "x-error-code: RepoNotFound")], "check the name, and HF_TOKEN"),
+        (
+            vec![(401, "x-error-code: RepoNotFound")],
+            "check the name, and HF_TOKEN",
+        ),
         (vec![(403, "x-error-code: GatedRepo")], "accept its terms"),
-        (vec![(404, "x-error-code: RevisionNotFound")], "no such revision"),
+        (
+            vec![(404, "x-error-code: RevisionNotFound")],
+            "no such revision",
+        ),
         (vec![(503, "server: busy"); 4], "try again"),
-        (vec![(302, "location: /again"); 10], "redirected over 10 times"),
+        (
+            vec![(302, "location: /again"); 10],
+            "redirected over 10 times",
+        ),
         (vec![(200, "server: a login page")], "is HF_ENDPOINT a Hub?"),
     ] {
         let setup = Setup::new();
         setup.hub.state().refusals = refusals;
         let error = setup.error();
-        assert!(error.starts_with("owner/name: ") && error.contains(advice), "{error}");
+        assert!(
+            error.starts_with("owner/name: ") && error.contains(advice),
+            "{error}"
+        );
         assert!(!error.contains("secret"));
         setup.hub.state().refusals = vec![(429, "retry-after: 1"), (500, "server: busy")];
         assert_eq!(setup.fetch_weights(), weights());
@@ -196,10 +241,20 @@ fn a_named_branch_is_updated_and_offline_asks_nothing() {
     setup.fetch_weights();
     setup.hub.state().commit = "b".repeat(40);
     assert_eq!(setup.fetch("owner/name").unwrap().commit, "a".repeat(40));
-    assert_eq!(setup.fetch("owner/name@main").unwrap().commit, "b".repeat(40));
-    assert_eq!(setup.starts(), [None], "unchanged weights are shared between commits");
+    assert_eq!(
+        setup.fetch("owner/name@main").unwrap().commit,
+        "b".repeat(40)
+    );
+    assert_eq!(
+        setup.starts(),
+        [None],
+        "unchanged weights are shared between commits"
+    );
     setup.settings.offline = true;
-    assert_eq!(setup.fetch("owner/name@main").unwrap().commit, "b".repeat(40));
+    assert_eq!(
+        setup.fetch("owner/name@main").unwrap().commit,
+        "b".repeat(40)
+    );
     assert!(setup.hub.state().requests.is_empty());
 }
 
@@ -207,14 +262,37 @@ fn a_named_branch_is_updated_and_offline_asks_nothing() {
 fn the_variables_have_their_usual_priorities() {
     let home = tempfile::tempdir().unwrap();
     let with = |variables: &[(&str, &str)]| {
-        let lookup = |name: &str| variables.iter().find(|it| it.0 == name).map(|it| it.1.to_owned());
+        let lookup = |name: &str| {
+            variables
+                .iter()
+                .find(|it| it.0 == name)
+                .map(|it| it.1.to_owned())
+        };
         Settings::from_variables(lookup, home.path().into())
     };
     assert_eq!(with(&[]).cache, home.path().join(".cache/huggingface/hub"));
-    assert_eq!(with(&[("XDG_CACHE_HOME", "~/x")]).cache, home.path().join("x/huggingface/hub"));
-    assert_eq!(with(&[("HF_HOME", "~/h"), ("HF_HUB_CACHE", "~/c")]).cache, home.path().join("c"));
+    assert_eq!(
+        with(&[("XDG_CACHE_HOME", "~/x")]).cache,
+        home.path().join("x/huggingface/hub")
+    );
+    assert_eq!(
+        with(&[("HF_HOME", "~/h"), ("HF_HUB_CACHE", "~/c")]).cache,
+        home.path().join("c")
+    );
     fs::write(home.path().join("token"), "saved\n").unwrap();
     assert_eq!(with(&[("HF_HOME", "~/")]).token.unwrap(), "saved");
-    assert_eq!(with(&[("HF_HOME", "~/"), ("HF_TOKEN", "given")]).token.unwrap(), "given");
-    assert_eq!(with(&[("HF_TOKEN", "given"), ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "on")]).token, None);
+    assert_eq!(
+        with(&[("HF_HOME", "~/"), ("HF_TOKEN", "given")])
+            .token
+            .unwrap(),
+        "given"
+    );
+    assert_eq!(
+        with(&[
+            ("HF_TOKEN", "given"),
+            ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "on")
+        ])
+        .token,
+        None
+    );
 }

@@ -54,7 +54,7 @@ impl<'a> Values<'a> {
         }
     }
 
-    fn get(&self, slot: Slot) -> Result<Stored> {
+    pub fn get(&self, slot: Slot) -> Result<Stored> {
         let file = if let Slot::Base(_) = slot {
             self.base
         } else {

@@ -19,10 +19,10 @@ pub use decoder::Decoder;
 
 use crate::chat::ChatTemplate;
 use crate::error::{Error, Result};
+use crate::files;
 use crate::folder::Folder;
 use crate::hub::Wanted;
 use crate::location::Location;
-use crate::files;
 use crate::text::TextReader;
 
 const FILE: &str = "tokenizer.json";
@@ -222,7 +222,9 @@ impl Tokenizer {
 
     /// The tokens of a text, with nothing added. Special tokens in it are recognized.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        let options = EncodeOptions::no_specials().without_truncation().without_padding();
+        let options = EncodeOptions::no_specials()
+            .without_truncation()
+            .without_padding();
         let mut tokens = Vec::with_capacity(text.len() / 3);
         let encoded = self.0.engine.encode_into(text, &options, &mut tokens);
         encoded.map_err(Error::invalid)?;

@@ -13,7 +13,10 @@ const TRIES: usize = 16;
 
 impl Tokenizer {
     /// A file's text, in pieces for [`Tokenizer::encode_piece`].
-    pub(crate) fn pieces(&self, reader: TextReader) -> impl Iterator<Item = Result<Piece>> + use<'_> {
+    pub(crate) fn pieces(
+        &self,
+        reader: TextReader,
+    ) -> impl Iterator<Item = Result<Piece>> + use<'_> {
         reader.pieces(AROUND, |text| self.last_cut(text))
     }
 

@@ -32,13 +32,7 @@ impl Subject {
         recipe: &mut Recipe,
     ) -> Result<Self> {
         let lora = lora(&source, recipe)?;
-        let mut tokenizer = loading::tokenizer(&source, tokenizer)?;
-        if tokenizer.is_none() && corpus.needs_tokenizer() {
-            if source.weights.is_some() {
-                return Err(loading::no_tokenizer(&source.name));
-            }
-            tokenizer = Some(corpus.train_tokenizer(source.config.vocab)?);
-        }
+        let tokenizer = loading::tokenizer_for_data(&source, tokenizer, &corpus)?;
         let seq = *recipe
             .seq
             .get_or_insert(default_seq(&corpus, &source.config));

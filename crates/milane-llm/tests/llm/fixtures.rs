@@ -10,7 +10,8 @@ use milane_llm::{Config, Source, Tokenizer};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-pub const PROSE: &str = "The cat sat on the mat, and the dog sat on the log.\nThen they ran home.\n\n";
+pub const PROSE: &str =
+    "The cat sat on the mat, and the dog sat on the log.\nThen they ran home.\n\n";
 pub const CHATML: &str = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content.strip() }}<|im_end|>\n{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
 
 pub struct Dir(TempDir);
@@ -65,7 +66,10 @@ impl Dir {
     pub fn with_model(config: &Config) -> Self {
         let dir = Self::with_tokenizer(Some(CHATML));
         config.save(dir.path(), "float32").unwrap();
-        write_random(&dir.join("model.safetensors"), &entries(config, &config.parameters()));
+        write_random(
+            &dir.join("model.safetensors"),
+            &entries(config, &config.parameters()),
+        );
         dir
     }
 
@@ -84,7 +88,11 @@ pub fn small_config() -> Config {
 }
 
 pub fn entries(config: &Config, parameters: &[Parameter]) -> Vec<Entry> {
-    let entry = |it: &Parameter| Entry { name: it.to_string(), dtype: Dtype::F32, shape: it.shape(config) };
+    let entry = |it: &Parameter| Entry {
+        name: it.to_string(),
+        dtype: Dtype::F32,
+        shape: it.shape(config),
+    };
     parameters.iter().map(entry).collect()
 }
 
@@ -92,7 +100,9 @@ pub fn entries(config: &Config, parameters: &[Parameter]) -> Vec<Entry> {
 pub fn write_random(path: &Path, entries: &[Entry]) {
     let tensor = |index: usize| {
         let Entry { name, shape, .. } = &entries[index];
-        let seed = name.bytes().fold(0u64, |seed, byte| seed.wrapping_mul(31).wrapping_add(byte.into()));
+        let seed = name.bytes().fold(0u64, |seed, byte| {
+            seed.wrapping_mul(31).wrapping_add(byte.into())
+        });
         let mut rng = fastrand::Rng::with_seed(seed);
         let values = (0..shape.iter().product()).map(|_: usize| rng.f32() - 0.5);
         Ok(Stored::from_f32(shape.clone(), values.collect()))
@@ -114,5 +124,8 @@ pub fn as_people_save(text: &str) -> Vec<Vec<u8>> {
 #[track_caller]
 pub fn assert_refused<T: Debug>(result: milane_llm::Result<T>, words: &[&str]) {
     let message = result.unwrap_err().to_string();
-    assert!(words.iter().all(|it| message.contains(it)), "{message:?} lacks one of {words:?}");
+    assert!(
+        words.iter().all(|it| message.contains(it)),
+        "{message:?} lacks one of {words:?}"
+    );
 }

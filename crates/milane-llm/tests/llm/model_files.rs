@@ -13,7 +13,11 @@ use serde_json::json;
 use crate::fixtures::{Dir, PROSE, assert_refused, entries, small_config, write_random};
 
 fn options(format: Format, out: &Path) -> ExportOptions {
-    ExportOptions { format, out: out.into(), ..ExportOptions::default() }
+    ExportOptions {
+        format,
+        out: out.into(),
+        ..ExportOptions::default()
+    }
 }
 
 pub fn write(source: &Source, format: Format, out: &Path) -> Result<Exported> {
@@ -22,7 +26,12 @@ pub fn write(source: &Source, format: Format, out: &Path) -> Result<Exported> {
 
 fn values(source: &Source) -> Vec<Vec<f32>> {
     let weights = source.weights.as_ref().unwrap();
-    source.config.parameters().iter().map(|it| weights.get(it).unwrap().to_f32()).collect()
+    source
+        .config
+        .parameters()
+        .iter()
+        .map(|it| weights.get(it).unwrap().to_f32())
+        .collect()
 }
 
 fn sharded() -> Dir {
@@ -34,27 +43,39 @@ fn sharded() -> Dir {
         write_random(&dir.join(name), &entries(&config, part));
         part.iter().for_each(|it| map[it.to_string()] = json!(name));
     }
-    dir.write("model.safetensors.index.json", json!({"weight_map": map}).to_string());
+    dir.write(
+        "model.safetensors.index.json",
+        json!({"weight_map": map}).to_string(),
+    );
     dir
 }
 
 fn adapter_of(base: &Source) -> Dir {
     let (dir, lora) = (Dir::new(), Lora::new(2, 6.0, &[Linear::Query], 1..2));
     lora.save(dir.path(), &base.base()).unwrap();
-    write_random(&dir.join("adapter_model.safetensors"), &lora.entries(&base.config));
+    write_random(
+        &dir.join("adapter_model.safetensors"),
+        &lora.entries(&base.config),
+    );
     dir
 }
 
 #[test]
 fn shards_are_one_model_and_a_bad_one_is_named() {
     let dir = sharded();
-    assert_eq!(values(&dir.source().unwrap()), values(&Dir::with_model(&small_config()).source().unwrap()));
+    assert_eq!(
+        values(&dir.source().unwrap()),
+        values(&Dir::with_model(&small_config()).source().unwrap())
+    );
     let whole = fs::read(dir.join("2.safetensors")).unwrap();
     for length in [0, 20, whole.len() / 2, whole.len() - 1] {
         dir.write("2.safetensors", &whole[..length]);
         assert_refused(dir.source(), &["2.safetensors", "cut off"]);
     }
-    dir.write("2.safetensors", "version https://git-lfs.github.com/spec/v1\n");
+    dir.write(
+        "2.safetensors",
+        "version https://git-lfs.github.com/spec/v1\n",
+    );
     assert_refused(dir.source(), &["2.safetensors", "git lfs pull"]);
     fs::remove_file(dir.join("2.safetensors")).unwrap();
     assert_refused(dir.source(), &["2.safetensors", "is missing"]);
@@ -63,15 +84,26 @@ fn shards_are_one_model_and_a_bad_one_is_named() {
 #[test]
 fn weights_must_be_those_of_the_config() {
     for (field, value, cause) in [
-        ("intermediate_size", json!(48), "has shape [32, 64], but config.json needs [32, 48]"),
+        (
+            "intermediate_size",
+            json!(48),
+            "has shape [32, 64], but config.json needs [32, 48]",
+        ),
         ("num_hidden_layers", json!(1), "has no place"),
-        ("tie_word_embeddings", json!(false), "has no tensor lm_head.weight"),
+        (
+            "tie_word_embeddings",
+            json!(false),
+            "has no tensor lm_head.weight",
+        ),
     ] {
         let dir = Dir::with_model(&small_config());
         dir.edit("config.json", |it| it[field] = value);
         assert_refused(dir.source(), &["model.safetensors", cause]);
     }
-    assert_refused(Source::open("stories15m", None).unwrap().require_weights(), &["random weights", "--scratch"]);
+    assert_refused(
+        Source::open("stories15m", None).unwrap().require_weights(),
+        &["random weights", "--scratch"],
+    );
 }
 
 #[test]
@@ -79,15 +111,26 @@ fn no_name_or_link_leads_out_of_a_folder() {
     let (dir, other) = (sharded(), Dir::with_model(&small_config()));
     let outside = other.join("model.safetensors");
     for name in [outside.to_str().unwrap(), "../model.safetensors"] {
-        dir.write("model.safetensors.index.json", json!({"weight_map": {"a": name}}).to_string());
+        dir.write(
+            "model.safetensors.index.json",
+            json!({"weight_map": {"a": name}}).to_string(),
+        );
         assert_refused(dir.source(), &["not a file of this folder"]);
     }
     #[cfg(unix)]
-    for name in ["model.safetensors", "config.json", "tokenizer.json", "chat_template.jinja"] {
+    for name in [
+        "model.safetensors",
+        "config.json",
+        "tokenizer.json",
+        "chat_template.jinja",
+    ] {
         let dir = Dir::with_model(&small_config());
         fs::remove_file(dir.join(name)).unwrap();
         std::os::unix::fs::symlink(other.join(name), dir.join(name)).unwrap();
-        assert_refused(dir.source().and_then(|it| it.tokenizer()), &[name, "leaves the model's folder"]);
+        assert_refused(
+            dir.source().and_then(|it| it.tokenizer()),
+            &[name, "leaves the model's folder"],
+        );
     }
 }
 
@@ -95,11 +138,29 @@ fn no_name_or_link_leads_out_of_a_folder() {
 fn an_adapter_finds_its_base_and_is_refused_on_another() {
     let base = Dir::with_model(&small_config());
     let adapter = adapter_of(&base.source().unwrap());
-    assert_eq!(adapter.source().unwrap().adapter.unwrap().lora.targets, [(1, Linear::Query)]);
+    assert_eq!(
+        adapter.source().unwrap().adapter.unwrap().lora.targets,
+        [(1, Linear::Query)]
+    );
     let on = |model: &Dir| Source::open(model.name(), Some(adapter.path()));
-    assert!(on(&sharded()).is_ok(), "the same weights, moved and sharded");
-    assert_refused(on(&Dir::with_model(&Config { tied: false, ..small_config() })), &["was trained on"]);
-    assert_refused(on(&Dir::with_model(&Config { width: 16, ..small_config() })), &["adapter_model.safetensors", "has shape [2, 32]"]);
+    assert!(
+        on(&sharded()).is_ok(),
+        "the same weights, moved and sharded"
+    );
+    assert_refused(
+        on(&Dir::with_model(&Config {
+            tied: false,
+            ..small_config()
+        })),
+        &["was trained on"],
+    );
+    assert_refused(
+        on(&Dir::with_model(&Config {
+            width: 16,
+            ..small_config()
+        })),
+        &["adapter_model.safetensors", "has shape [2, 32]"],
+    );
     adapter.edit("adapter_base.json", |it| it["version"] = json!(2));
     assert_refused(on(&base), &["format version 2"]);
     adapter.edit("adapter_config.json", |it| it["use_dora"] = json!(true));
@@ -111,31 +172,79 @@ fn an_export_has_the_adapter_and_the_chat_options_built_in() {
     let (base, out) = (Dir::with_model(&small_config()), Dir::new());
     let adapter = adapter_of(&base.source().unwrap());
     let system = "say \"{{ 1 }}\" %} \\ é\n";
-    ChatOptions { system: Some(system.into()), think: None }.save(adapter.path()).unwrap();
+    ChatOptions {
+        system: Some(system.into()),
+        think: None,
+    }
+    .save(adapter.path())
+    .unwrap();
     let source = adapter.source().unwrap();
     write(&source, Format::Hf, out.path()).unwrap();
 
-    let (a, b) = source.adapter.as_ref().unwrap().pair(1, Linear::Query).unwrap().unwrap();
+    let (a, b) = source
+        .adapter
+        .as_ref()
+        .unwrap()
+        .pair(1, Linear::Query)
+        .unwrap()
+        .unwrap();
     let (a, b) = (a.to_f32(), b.to_f32());
-    let query = |it: &Dir| it.source().unwrap().weights.unwrap().get(Parameter::Weight(1, Linear::Query)).unwrap().to_f32();
+    let query = |it: &Dir| {
+        it.source()
+            .unwrap()
+            .weights
+            .unwrap()
+            .get(Parameter::Weight(1, Linear::Query))
+            .unwrap()
+            .to_f32()
+    };
     for (at, (merged, plain)) in query(&out).into_iter().zip(query(&base)).enumerate() {
-        let change: f32 = (0..2).map(|rank| b[at / 32 * 2 + rank] * a[rank * 32 + at % 32]).sum();
+        let change: f32 = (0..2)
+            .map(|rank| b[at / 32 * 2 + rank] * a[rank * 32 + at % 32])
+            .sum();
         assert!((merged - plain - 3.0 * change).abs() < 1e-6);
     }
-    let prompt = |dir: &Dir, options| dir.tokenizer().chat_template().unwrap().unwrap().prompt(&[Message::user("hi")], options).unwrap();
-    assert_eq!(prompt(&out, &ChatOptions::default()), prompt(&base, &source.chat));
+    let prompt = |dir: &Dir, options| {
+        dir.tokenizer()
+            .chat_template()
+            .unwrap()
+            .unwrap()
+            .prompt(&[Message::user("hi")], options)
+            .unwrap()
+    };
+    assert_eq!(
+        prompt(&out, &ChatOptions::default()),
+        prompt(&base, &source.chat)
+    );
 }
 
 #[test]
 fn grouped_heads_and_the_tokenizer_survive_llama2c_and_back() {
     for tied in [true, false] {
-        let (dir, out) = (Dir::with_model(&Config { tied, ..small_config() }), Dir::new());
-        write(&dir.source().unwrap(), Format::Llama2c, &out.join("model.bin")).unwrap();
+        let (dir, out) = (
+            Dir::with_model(&Config {
+                tied,
+                ..small_config()
+            }),
+            Dir::new(),
+        );
+        write(
+            &dir.source().unwrap(),
+            Format::Llama2c,
+            &out.join("model.bin"),
+        )
+        .unwrap();
         let imported = Source::open(out.join("model.bin").to_str().unwrap(), None).unwrap();
         let back = Dir::new();
         write(&imported, Format::Hf, back.path()).unwrap();
-        assert_eq!(values(&back.source().unwrap()), values(&dir.source().unwrap()));
-        assert_eq!(back.tokenizer().encode(PROSE).unwrap(), dir.tokenizer().encode(PROSE).unwrap());
+        assert_eq!(
+            values(&back.source().unwrap()),
+            values(&dir.source().unwrap())
+        );
+        assert_eq!(
+            back.tokenizer().encode(PROSE).unwrap(),
+            dir.tokenizer().encode(PROSE).unwrap()
+        );
     }
 }
 
@@ -143,15 +252,37 @@ fn grouped_heads_and_the_tokenizer_survive_llama2c_and_back() {
 fn an_export_replaces_nothing_unasked_and_never_its_model() {
     let (dir, out) = (Dir::with_model(&small_config()), Dir::new());
     let source = dir.source().unwrap();
-    let force = |format, out: &Path| export(&source, &ExportOptions { force: true, ..options(format, out) }, |_, _| {});
-    for (format, name) in [(Format::Hf, "hf"), (Format::Gguf, "a.gguf"), (Format::Llama2c, "a.bin")] {
+    let force = |format, out: &Path| {
+        export(
+            &source,
+            &ExportOptions {
+                force: true,
+                ..options(format, out)
+            },
+            |_, _| {},
+        )
+    };
+    for (format, name) in [
+        (Format::Hf, "hf"),
+        (Format::Gguf, "a.gguf"),
+        (Format::Llama2c, "a.bin"),
+    ] {
         write(&source, format, &out.join(name)).unwrap();
         assert_refused(write(&source, format, &out.join(name)), &["--force"]);
         force(format, &out.join(name)).unwrap();
     }
     assert_refused(force(Format::Hf, out.path()), &["never replaced"]);
-    assert_refused(force(Format::Hf, dir.path()), &["is the model being exported"]);
-    assert_refused(force(Format::Gguf, &dir.join("model.safetensors")), &["is the model being exported"]);
+    assert_refused(
+        force(Format::Hf, dir.path()),
+        &["is the model being exported"],
+    );
+    assert_refused(
+        force(Format::Gguf, &dir.join("model.safetensors")),
+        &["is the model being exported"],
+    );
     dir.edit("config.json", |it| it["rope_theta"] = json!(5e5));
-    assert_refused(write(&dir.source().unwrap(), Format::Llama2c, &out.join("b.bin")), &["rope_theta"]);
+    assert_refused(
+        write(&dir.source().unwrap(), Format::Llama2c, &out.join("b.bin")),
+        &["rope_theta"],
+    );
 }

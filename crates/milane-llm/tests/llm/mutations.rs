@@ -27,11 +27,36 @@ fn mutate(good: &[u8], rng: &mut Rng) -> Vec<u8> {
         let (range, new) = match rng.u8(..7) {
             0 => (at..until(1), vec![rng.u8(..)]),
             1 => (at..until(rng.usize(..30)), Vec::new()),
-            2 => (at..at, good[rng.usize(..good.len())..].iter().take(rng.usize(..60)).copied().collect()),
-            3 => (at..until(rng.usize(..3)), rng.choice(["null", "0", "-1", "1e99", "[]", "{}", "\"\"", "é", "<|im_end|>", "\\n"]).unwrap().into()),
+            2 => (
+                at..at,
+                good[rng.usize(..good.len())..]
+                    .iter()
+                    .take(rng.usize(..60))
+                    .copied()
+                    .collect(),
+            ),
+            3 => (
+                at..until(rng.usize(..3)),
+                rng.choice([
+                    "null",
+                    "0",
+                    "-1",
+                    "1e99",
+                    "[]",
+                    "{}",
+                    "\"\"",
+                    "é",
+                    "<|im_end|>",
+                    "\\n",
+                ])
+                .unwrap()
+                .into(),
+            ),
             4 if rng.u8(..4) == 0 => (at..bytes.len(), Vec::new()),
             _ => {
-                let word = rng.choice([0, 1, 2, 3, 4, 8, -1, -8, 1 << 24, i32::MIN, i32::MAX]).unwrap();
+                let word = rng
+                    .choice([0, 1, 2, 3, 4, 8, -1, -8, 1 << 24, i32::MIN, i32::MAX])
+                    .unwrap();
                 (at / 4 * 4..until(4 - at % 4), word.to_le_bytes().into())
             }
         };
@@ -43,10 +68,16 @@ fn mutate(good: &[u8], rng: &mut Rng) -> Vec<u8> {
 fn fuzz(path: &Path, read: impl Fn() -> Result<()>) {
     read().unwrap();
     let seconds = env::var("MILANE_FUZZ_SECONDS").map_or(0, |it| it.parse().unwrap());
-    let (good, end) = (fs::read(path).unwrap(), Instant::now() + Duration::from_secs(seconds));
+    let (good, end) = (
+        fs::read(path).unwrap(),
+        Instant::now() + Duration::from_secs(seconds),
+    );
     for seed in (0..).take_while(|&seed| seed < CASES || Instant::now() < end) {
         fs::write(path, mutate(&good, &mut Rng::with_seed(seed))).unwrap();
-        assert!(panic::catch_unwind(AssertUnwindSafe(&read)).is_ok(), "{path:?} with seed {seed}");
+        assert!(
+            panic::catch_unwind(AssertUnwindSafe(&read)).is_ok(),
+            "{path:?} with seed {seed}"
+        );
     }
     fs::write(path, good).unwrap();
 }
@@ -55,7 +86,11 @@ fn read_model(path: &Path) -> Result<()> {
     let source = Source::open(path.to_str().unwrap(), None)?;
     let moments = source.optimizer.iter().flat_map(|it| [&it.m, &it.v]);
     for weights in source.weights.iter().chain(moments) {
-        source.config.parameters().iter().try_for_each(|it| weights.get(it).map(drop))?;
+        source
+            .config
+            .parameters()
+            .iter()
+            .try_for_each(|it| weights.get(it).map(drop))?;
     }
     Ok(())
 }
@@ -74,7 +109,9 @@ fn smallest() -> Config {
 #[test]
 fn llama2c_checkpoints_and_tokenizers() {
     let dir = Dir::with_model(&smallest());
-    let files = write(&dir.source().unwrap(), Format::Llama2c, &dir.join("a.bin")).unwrap().files;
+    let files = write(&dir.source().unwrap(), Format::Llama2c, &dir.join("a.bin"))
+        .unwrap()
+        .files;
     fuzz(&files[0], || read_model(&files[0]));
     fuzz(&files[1], || use_tokenizer(&files[1]));
 }
@@ -83,10 +120,27 @@ fn llama2c_checkpoints_and_tokenizers() {
 fn sentencepiece_tokenizers() {
     let bytes = (0..=255).map(|it| format!("<0x{it:02X}>"));
     let words = [" ", "t", "h", "e", "th", " th", "he", " the", "私"].map(String::from);
-    let pieces = ["<unk>", "\n<s>\n", "\n</s>\n"].map(String::from).into_iter().chain(bytes).chain(words);
-    let record = |piece: String| [&(-1f32).to_le_bytes(), &(piece.len() as u32).to_le_bytes(), piece.as_bytes()].concat();
+    let pieces = ["<unk>", "\n<s>\n", "\n</s>\n"]
+        .map(String::from)
+        .into_iter()
+        .chain(bytes)
+        .chain(words);
+    let record = |piece: String| {
+        [
+            &(-1f32).to_le_bytes(),
+            &(piece.len() as u32).to_le_bytes(),
+            piece.as_bytes(),
+        ]
+        .concat()
+    };
     let dir = Dir::new();
-    let path = dir.write("tokenizer.bin", [6, 0, 0, 0].into_iter().chain(pieces.flat_map(record)).collect::<Vec<u8>>());
+    let path = dir.write(
+        "tokenizer.bin",
+        [6, 0, 0, 0]
+            .into_iter()
+            .chain(pieces.flat_map(record))
+            .collect::<Vec<u8>>(),
+    );
     fuzz(&path, || use_tokenizer(&path));
 }
 
@@ -119,9 +173,19 @@ fn jsonl_rows_and_their_template() {
         json!({"text": PROSE}),
     ];
     let paths = [dir.write("a.jsonl", lines.map(|it| it.to_string()).join("\n"))];
-    let options = DataOptions { seq: 48, vocab: 300, chat: Default::default(), hold_out: true };
-    let read = |tokenizer: &Tokenizer| Dataset::new(Corpus::read(&paths)?, Some(tokenizer), &options).map(|it| drop(it.step(0, 0, 8)));
+    let options = DataOptions {
+        seq: 48,
+        vocab: 300,
+        chat: Default::default(),
+        hold_out: true,
+    };
+    let read = |tokenizer: &Tokenizer| {
+        Dataset::new(Corpus::read(&paths)?, Some(tokenizer), &options)
+            .map(|it| drop(it.step(0, 0, 8)))
+    };
     let tokenizer = dir.tokenizer();
     fuzz(&paths[0], || read(&tokenizer));
-    fuzz(&dir.join("chat_template.jinja"), || read(&Tokenizer::open(dir.name())?));
+    fuzz(&dir.join("chat_template.jinja"), || {
+        read(&Tokenizer::open(dir.name())?)
+    });
 }

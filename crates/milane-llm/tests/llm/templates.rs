@@ -31,14 +31,23 @@ fn chat(turns: &[&str]) -> Value {
 }
 
 fn prompt(dir: &Dir) -> Result<String> {
-    dir.tokenizer().chat_template()?.unwrap().prompt(&[Message::user(" hi ")], &ChatOptions::default())
+    dir.tokenizer()
+        .chat_template()?
+        .unwrap()
+        .prompt(&[Message::user(" hi ")], &ChatOptions::default())
 }
 
 #[test]
 fn the_loss_falls_on_every_answer_and_its_end_token() {
     let line = chat(&["yes", "yes", "yes", "no", "unanswered"]);
-    assert_eq!(trained(Some(CHATML), &line, 99).unwrap(), ["yes<|im_end|>", "no<|im_end|>"]);
-    assert_eq!(trained(Some(FORGETFUL), &line, 99).unwrap(), ["yes<|im_end|>", "<think>hm</think>\nno<|im_end|>"]);
+    assert_eq!(
+        trained(Some(CHATML), &line, 99).unwrap(),
+        ["yes<|im_end|>", "no<|im_end|>"]
+    );
+    assert_eq!(
+        trained(Some(FORGETFUL), &line, 99).unwrap(),
+        ["yes<|im_end|>", "<think>hm</think>\nno<|im_end|>"]
+    );
 }
 
 #[test]
@@ -51,7 +60,8 @@ fn a_long_chat_is_cut_after_a_whole_answer() {
 #[test]
 fn every_shape_of_row_teaches_its_answer() {
     let pair = json!({"prompt": "Q: 1\nA:", "completion": "2"});
-    let turn = |role, content| json!({"role": role, "content": [{"type": "text", "text": content}]});
+    let turn =
+        |role, content| json!({"role": role, "content": [{"type": "text", "text": content}]});
     for line in [
         &pair,
         &json!({"conversations": [{"from": "human", "value": "1"}, {"from": "gpt", "value": "2"}]}),
@@ -66,17 +76,33 @@ fn every_shape_of_row_teaches_its_answer() {
 fn a_tool_call_is_rendered_or_refused() {
     let call = json!({"role": "assistant", "content": null, "tool_calls": [{"name": "f", "arguments": {"é": 1e-7}}]});
     let line = json!({"messages": [{"role": "user", "content": "hi"}, call]});
-    assert_refused(trained(Some(CHATML), &line, 99), &["a.jsonl:1: ", "tool_calls"]);
-    let template = CHATML.replace("<|im_end|>", "{% for it in m.tool_calls %}{{ it | tojson }}{% endfor %}<|im_end|>");
-    assert_eq!(trained(Some(&template), &line, 99).unwrap(), [r#"{"name": "f", "arguments": {"é": 1e-07}}<|im_end|>"#]);
+    assert_refused(
+        trained(Some(CHATML), &line, 99),
+        &["a.jsonl:1: ", "tool_calls"],
+    );
+    let template = CHATML.replace(
+        "<|im_end|>",
+        "{% for it in m.tool_calls %}{{ it | tojson }}{% endfor %}<|im_end|>",
+    );
+    assert_eq!(
+        trained(Some(&template), &line, 99).unwrap(),
+        [r#"{"name": "f", "arguments": {"é": 1e-07}}<|im_end|>"#]
+    );
 }
 
 #[test]
 fn the_template_is_found_in_either_file_however_it_was_saved() {
-    let (dir, expected) = (Dir::with_tokenizer(None), "<|im_start|>user\nhi<|im_end|>\n<|im_start|>assistant\n");
-    dir.edit("tokenizer_config.json", |it| it["chat_template"] = json!([{"name": "default", "template": CHATML}]));
+    let (dir, expected) = (
+        Dir::with_tokenizer(None),
+        "<|im_start|>user\nhi<|im_end|>\n<|im_start|>assistant\n",
+    );
+    dir.edit("tokenizer_config.json", |it| {
+        it["chat_template"] = json!([{"name": "default", "template": CHATML}])
+    });
     assert_eq!(prompt(&dir).unwrap(), expected);
-    dir.edit("tokenizer_config.json", |it| it["chat_template"] = json!("outdated"));
+    dir.edit("tokenizer_config.json", |it| {
+        it["chat_template"] = json!("outdated")
+    });
     for bytes in as_people_save(CHATML) {
         dir.write("chat_template.jinja", bytes);
         assert_eq!(prompt(&dir).unwrap(), expected);
@@ -88,14 +114,35 @@ fn a_template_reads_no_file_and_comes_to_an_end() {
     for (template, cause) in [
         ("{% include 'tokenizer.json' %}", "failed at its line 1"),
         ("{{ messages.__class__.__mro__ }}", "failed at its line 1"),
-        ("{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}", "fuel"),
-        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
+        (
+            "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+            "fuel",
+        ),
+        (
+            "{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}",
+            "recursion",
+        ),
         (&format!("{{{{ {} }}}}", "(".repeat(100_000)), "recursion"),
-        (&format!("{{{{ 1{} }}}}", "+1".repeat(300_000)), "chat template"),
-        (&format!("{{{{ x{} }}}}", "|e".repeat(300_000)), "chat template"),
-        ("{% set n = namespace(s='ab') %}{% for a in range(60) %}{% set n.s = n.s ~ n.s %}{% endfor %}", "chat template"),
-        ("{% set n = namespace(s=[]) %}{% for a in range(99999) %}{% set n.s = [[[[[[[[n.s]]]]]]]] %}{% endfor %}{{ n.s|tojson }}", "chat template"),
-        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+        (
+            &format!("{{{{ 1{} }}}}", "+1".repeat(65_000)),
+            "chat template",
+        ),
+        (
+            &format!("{{{{ x{} }}}}", "|e".repeat(65_000)),
+            "chat template",
+        ),
+        (
+            "{% set n = namespace(s='ab') %}{% for a in range(60) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
+            "chat template",
+        ),
+        (
+            "{% set n = namespace(s=[]) %}{% for a in range(99999) %}{% set n.s = [[[[[[[[n.s]]]]]]]] %}{% endfor %}{{ n.s|tojson }}",
+            "chat template",
+        ),
+        (
+            "{{ raise_exception('roles must alternate') }}",
+            "roles must alternate",
+        ),
     ] {
         assert_refused(prompt(&Dir::with_tokenizer(Some(template))), &[cause]);
     }

@@ -14,14 +14,23 @@ fn a_learned_tokenizer_spells_any_text_and_survives_saving() {
     tokenizer.save(dir.path()).unwrap();
     let (saved, mut rng) = (dir.tokenizer(), fastrand::Rng::with_seed(1));
     for _ in 0..100 {
-        let any = |_| if rng.bool() { rng.char('\0'..='~') } else { rng.char(..) };
+        let any = |_| {
+            if rng.bool() {
+                rng.char('\0'..='~')
+            } else {
+                rng.char(..)
+            }
+        };
         let text: String = (0..40).map(any).collect();
         let ids = tokenizer.encode(&text).unwrap();
         assert_eq!(tokenizer.decode(&ids), text);
         assert_eq!(saved.encode(&text).unwrap(), ids);
     }
     assert!(Tokenizer::train(&[PROSE], 256).unwrap().len() <= 256);
-    assert_refused(Tokenizer::train(&[PROSE], 100), &["vocabulary of 100 is too small"]);
+    assert_refused(
+        Tokenizer::train(&[PROSE], 100),
+        &["vocabulary of 100 is too small"],
+    );
 }
 
 /// Counts every pair again for every merge. Ties go to the lowest ids.
@@ -30,8 +39,13 @@ fn merges_are_those_of_the_plain_algorithm() {
     let mut rng = fastrand::Rng::with_seed(2);
     let word = |_| (0..rng.usize(1..9)).map(|_| rng.char('a'..='d')).collect();
     let texts: Vec<String> = (0..400).map(word).collect();
-    let tokenizer = Tokenizer::train(&texts.iter().map(String::as_str).collect::<Vec<_>>(), 300).unwrap();
-    let letters = |word: &String| word.chars().map(|it| tokenizer.id(&it.to_string()).unwrap()).collect();
+    let tokenizer =
+        Tokenizer::train(&texts.iter().map(String::as_str).collect::<Vec<_>>(), 300).unwrap();
+    let letters = |word: &String| {
+        word.chars()
+            .map(|it| tokenizer.id(&it.to_string()).unwrap())
+            .collect()
+    };
     let mut words: Vec<Vec<u32>> = texts.iter().map(letters).collect();
     for id in 259..300 {
         let mut counts = BTreeMap::new();
@@ -54,7 +68,10 @@ fn streamed_pieces_are_whole_characters_and_join_to_the_text() {
     let ids = tokenizer.encode("é私🙂e\u{301}").unwrap();
     let mut decoder = tokenizer.decoder(&[]);
     let pieces: Vec<String> = ids.iter().map(|&id| decoder.push(id)).collect();
-    assert_eq!(pieces, ["", "é", "", "", "私", "", "", "", "🙂", "e", "", "\u{301}"]);
+    assert_eq!(
+        pieces,
+        ["", "é", "", "", "私", "", "", "", "🙂", "e", "", "\u{301}"]
+    );
     assert_eq!(tokenizer.decode(&ids[..7]), "é私\u{fffd}");
 
     let mut rng = fastrand::Rng::with_seed(3);
