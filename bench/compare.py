@@ -10,11 +10,13 @@ import sys
 import tempfile
 from pathlib import Path
 
+import tokenizing
 import training
 from harness import ROOT, Bench, Table, section, with_section
 
 TABLES: list[Table] = [
     *training.TABLES,
+    *tokenizing.TABLES,
 ]
 PAGE = ROOT / "docs/performance.md"
 

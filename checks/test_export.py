@@ -29,7 +29,9 @@ MODELS = {
     "qwen2": {"rope_parameters": {"rope_type": "default", "rope_theta": 500000.0}},
     "qwen3": {"head_dim": 32},
 }
-PROMPT = "Permission is hereby granted, free of charge, to any person, in 1234567 ways, to deal in it"
+PROMPT = (
+    "Permission is hereby granted, free of charge, to any person, in 1234567 ways, to deal in it"
+)
 GREEDY = ["--raw", "--temperature", 0, "--precision", "f32"]
 
 
@@ -114,7 +116,9 @@ def test_llama_cpp_gives_the_same_tokens_and_continuation(milane, tmp_path, styl
     _, tokenizer = save_model(tmp_path, style, **MODELS[style])
     out, text = tmp_path / "a.gguf", PROMPT + AWKWARD.replace("e\u0301", "")
     milane("export", "--model", tmp_path, "--format", "gguf", "--out", out)
-    assert json.loads(llama("llama-tokenize", "-m", out, "-p", text, "--ids")) == tokenizer.encode(text)
+    assert json.loads(llama("llama-tokenize", "-m", out, "-p", text, "--ids")) == tokenizer.encode(
+        text
+    )
     ours = milane("generate", "--model", tmp_path, "--prompt", PROMPT, "--max-tokens", 24, *GREEDY)
     assert len(ours["ids"]) >= 8
     assert llama_continues(out, PROMPT, 24) == ours["text"]

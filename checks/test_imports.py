@@ -66,7 +66,9 @@ def llama2c_file(model, w, version):
     vocab = VOCAB if model.tied or version else -VOCAB
     header = struct.pack("<7i", WIDTH, HIDDEN, LAYERS, HEADS, model.kv_heads, vocab, SEQ)
     if version:
-        header = (struct.pack("<2i", 0x616B3432, 1) + header + bytes([model.tied])).ljust(256, b"\0")
+        header = (struct.pack("<2i", 0x616B3432, 1) + header + bytes([model.tied])).ljust(
+            256, b"\0"
+        )
         order = "norm1 norm2 norm embedding q k v o gate down up"
     else:
         order = "embedding norm1 q k v o norm2 gate down up norm tables"

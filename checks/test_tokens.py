@@ -49,7 +49,17 @@ CHATS = [
     },
 ]
 # Those of models that have the Llama or Qwen architectures.
-FAMILIES = ("llama", "qwen2", "qwen3", "smollm", "tinyllama", "deepseek_r1", "mistral", "phi", "olmo")
+FAMILIES = (
+    "llama",
+    "qwen2",
+    "qwen3",
+    "smollm",
+    "tinyllama",
+    "deepseek_r1",
+    "mistral",
+    "phi",
+    "olmo",
+)
 TEMPLATES = templates()
 
 
@@ -134,7 +144,9 @@ def test_a_real_template_gives_the_same_text_and_trains_on_answers(milane, any_m
         if "Answer two." in text and ("tools" not in chat or "Zürich" in text):
             cases.append((chat, text))
     data = write_lines(folder / "a.jsonl", [chat for chat, _ in cases])
-    for row, (chat, expected) in zip(rows_of(milane, folder, data, "--seq", 9999), cases, strict=True):
+    for row, (chat, expected) in zip(
+        rows_of(milane, folder, data, "--seq", 9999), cases, strict=True
+    ):
         text = "".join(it["text"] for it in row)
         # A row stops at the last answer's end token.
         assert expected.startswith(text) or text == expected.rstrip() + tokenizer.eos_token
