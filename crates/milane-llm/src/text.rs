@@ -8,6 +8,7 @@ use std::{iter, mem};
 
 use crate::error::{At, Error, Result};
 use crate::files;
+use crate::units::Bytes;
 
 const BLOCK_BYTES: usize = 128 << 10;
 const MAX_PIECE_MIB: usize = 64;
@@ -27,9 +28,9 @@ pub(crate) struct Piece {
     pub line: usize,
 }
 
-pub(crate) struct TextReader {
+pub(crate) struct TextReader<R = File> {
     path: PathBuf,
-    file: File,
+    source: R,
     encoding: Option<Encoding>,
     /// Bytes of a character that the last block cut.
     undecoded: Vec<u8>,
@@ -40,27 +41,38 @@ pub(crate) struct TextReader {
 
 impl TextReader {
     pub fn open(path: &Path) -> Result<Self> {
-        Ok(Self {
-            path: path.to_owned(),
-            file: files::open(path)?,
-            encoding: None,
-            undecoded: Vec::new(),
-            text: String::new(),
-            line: 1,
-        })
+        Ok(Self::new(path, files::open(path)?))
     }
 
     /// All of a file of at most `limit` bytes.
     pub fn read_all(path: &Path, limit: u64) -> Result<String> {
-        let mut reader = Self::open(path)?;
-        let size = reader.file.metadata().at(path)?.len();
-        if size > limit {
-            let cause = format!("has {size} bytes, and the limit for such a file is {limit}");
-            return Err(Error::file(path, cause));
+        Self::open(path)?.all(limit)
+    }
+}
+
+impl<R: Read> TextReader<R> {
+    /// Errors name `path`.
+    pub fn new(path: &Path, source: R) -> Self {
+        Self {
+            path: path.to_owned(),
+            source,
+            encoding: None,
+            undecoded: Vec::new(),
+            text: String::new(),
+            line: 1,
         }
-        reader.text.reserve(size as usize);
-        while reader.read_block()? {}
-        Ok(reader.text)
+    }
+
+    /// All of the text, which may have `limit` bytes.
+    pub fn all(mut self, limit: u64) -> Result<String> {
+        while self.read_block()? && self.text.len() as u64 <= limit {}
+        if self.text.len() as u64 > limit {
+            return Err(Error::file(
+                self.path,
+                format!("is over the limit of {}", Bytes(limit)),
+            ));
+        }
+        Ok(self.text)
     }
 
     /// The text in pieces of whole lines.
@@ -111,7 +123,7 @@ impl TextReader {
     fn read_block(&mut self) -> Result<bool> {
         let mut bytes = mem::take(&mut self.undecoded);
         bytes.reserve(BLOCK_BYTES);
-        let mut block = (&self.file).take(BLOCK_BYTES as u64);
+        let mut block = (&mut self.source).take(BLOCK_BYTES as u64);
         let more = block.read_to_end(&mut bytes).at(&self.path)? == BLOCK_BYTES;
         let (encoding, mark) = match (self.encoding, &bytes[..]) {
             (Some(encoding), _) => (encoding, 0),

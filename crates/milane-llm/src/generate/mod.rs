@@ -42,11 +42,11 @@ use stream::TextStream;
 
 use crate::chat::{ChatOptions, ChatTemplate, Message};
 use crate::config::{Config, GenerationConfig};
-use crate::error::{At, Error, Result};
-use crate::files;
+use crate::error::{Error, Result};
 use crate::loading::{self, Loading};
 use crate::model::Values;
 use crate::source::Source;
+use crate::text::TextReader;
 use crate::tokenizer::Tokenizer;
 
 /// The most tokens that are generated unless the user asks for more.
@@ -55,19 +55,7 @@ const MAX_PROMPT_BYTES: u64 = 64 << 20;
 
 /// Reads a prompt as a text file is read: in UTF-8 or UTF-16, with any line ends.
 pub fn read_prompt(reader: impl Read) -> Result<String> {
-    let (name, mut bytes) = (Path::new("the prompt"), Vec::new());
-    if reader
-        .take(MAX_PROMPT_BYTES + 1)
-        .read_to_end(&mut bytes)
-        .at(name)? as u64
-        > MAX_PROMPT_BYTES
-    {
-        return Err(Error::file(
-            name,
-            format!("is over the limit of {MAX_PROMPT_BYTES} bytes"),
-        ));
-    }
-    files::decode_text(name, bytes)
+    TextReader::new(Path::new("the prompt"), reader).all(MAX_PROMPT_BYTES)
 }
 
 /// A model on a device, ready to continue prompts. A prompt that begins as the last one did costs
@@ -87,15 +75,6 @@ pub struct Generator {
 impl Generator {
     /// Stages the weights, and meanwhile reads the tokenizer.
     pub fn new(source: &Source, loading: &Loading) -> Result<Self> {
-        let config = &source.config;
-        let read_text_side = || -> Result<_> {
-            let tokenizer = loading::tokenizer(source, loading.tokenizer.as_deref())?;
-            let stop_ids = match &tokenizer {
-                Some(tokenizer) => source.stop_ids(tokenizer)?,
-                None => [&config.eos[..], &source.generation.eos].concat(),
-            };
-            Ok((stop_ids, tokenizer))
-        };
         let stage = || {
             let (context, model, staging) = loading.plan(source)?;
             Runner::new(&context, &Values::new(&model, source), staging)
@@ -108,24 +87,28 @@ impl Generator {
                 reader.join().unwrap_or_else(|it| panic::resume_unwind(it)),
             )
         });
-        Ok(Self::over(runner?, source, tokenizer?))
+        Self::over(runner?, source, tokenizer?)
     }
 
-    pub(crate) fn over(runner: Runner, source: &Source, tokenizer: Option<Tokenizer>) -> Self {
+    pub(crate) fn over(
+        runner: Runner,
+        source: &Source,
+        tokenizer: Option<Tokenizer>,
+    ) -> Result<Self> {
         let config = runner.config();
-        let stated = || [&config.eos[..], &source.generation.eos].concat();
+        let stated = || Ok([&config.eos[..], &source.generation.eos].concat());
         let boundary = tokenizer.as_ref().and_then(|it| it.bos().or(it.eos()));
-        Self {
+        Ok(Self {
             name: source.name.clone(),
             generation: source.generation.clone(),
             chat: source.chat.clone(),
             stop_ids: tokenizer
                 .as_ref()
-                .map_or_else(stated, |it| source.stop_ids(it)),
+                .map_or_else(stated, |it| source.stop_ids(it))?,
             first_id: boundary.or(config.bos).unwrap_or(0),
             tokenizer,
             decoder: Decoder::new(runner),
-        }
+        })
     }
 
     /// The device that it runs on.
