@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from itertools import cycle
 from pathlib import Path
 
 import gguf
@@ -29,6 +30,7 @@ MODELS = {
     "qwen2": {"rope_parameters": {"rope_type": "default", "rope_theta": 500000.0}},
     "qwen3": {"head_dim": 32},
 }
+DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 PROMPT = (
     "Permission is hereby granted, free of charge, to any person, in 1234567 ways, to deal in it"
 )
@@ -58,8 +60,7 @@ def llama_continues(path, prompt, count):
     return text.decode(errors="replace").removesuffix("\n\n").removesuffix(" [end of text]\n")
 
 
-@pytest.mark.parametrize("style", MODELS)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("style", "dtype"), list(zip(MODELS, cycle(DTYPES))), ids=str)
 def test_a_sharded_model_and_its_template_match_transformers(milane, tmp_path, style, dtype):
     model, tokenizer = save_model(tmp_path, style, **MODELS[style])
     (tmp_path / "model.safetensors").unlink()

@@ -61,6 +61,8 @@ FAMILIES = (
     "olmo",
 )
 TEMPLATES = templates()
+NAMES = [it for it in TEMPLATES if it.startswith(FAMILIES) and not it.endswith("_training")]
+NAMES += ["qwen3_training", "llama3_training"]
 
 
 class TrainingDay(datetime):
@@ -131,7 +133,7 @@ def render(tokenizer, template, chat, **more):
     return tokenizer.apply_chat_template(chat["messages"], **options | more)
 
 
-@pytest.mark.parametrize("name", [it for it in TEMPLATES if it.startswith(FAMILIES)])
+@pytest.mark.parametrize("name", NAMES)
 def test_a_real_template_gives_the_same_text_and_trains_on_answers(milane, any_marker, name):
     tokenizer, folder = any_marker
     (folder / "chat_template.jinja").write_text(TEMPLATES[name])

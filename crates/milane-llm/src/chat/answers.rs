@@ -74,6 +74,9 @@ impl ChatTemplate {
         let mut trained = Vec::new();
         for turn in earlier {
             let span = self.locate(turn, &last.text)?;
+            if span.is_empty() || span.end > last.start {
+                return Err(lost());
+            }
             trained.push(first_token(span.start)?..first_token(span.end)?);
         }
         trained.push(first_token(last.start)?..tokens.len());
@@ -138,11 +141,16 @@ impl ChatTemplate {
         if whole.starts_with(&turn.text) {
             return Ok(turn.start..turn.text.len());
         }
-        let marker = self
+        let markers = self
             .end_of_turn
-            .as_deref()
-            .filter(|it| turn.text.ends_with(it))
-            .ok_or_else(lost)?;
+            .as_ref()
+            .zip(self.end_of_earlier_turn.as_deref());
+        let (last_marker, marker) = markers.ok_or_else(lost)?;
+        let text = [
+            turn.text.strip_suffix(last_marker).ok_or_else(lost)?,
+            marker,
+        ]
+        .concat();
         let ends: Vec<usize> = whole
             .match_indices(marker)
             .map(|it| it.0 + marker.len())
@@ -152,14 +160,16 @@ impl ChatTemplate {
                 .checked_sub(1)
                 .map_or(Some(0), |it| ends.get(it).copied())
         };
-        let end = after_ends(turn.text.matches(marker).count()).ok_or_else(lost)?;
+        let end = after_ends(text.matches(marker).count()).ok_or_else(lost)?;
         let previous = after_ends(turn.prompt.matches(marker).count())
             .filter(|&it| it < end)
             .ok_or_else(lost)?;
         // The answer comes after the prompt's opening, and is no more than what it was as the last turn.
         let opening = turn.prompt.rsplit(marker).next().unwrap_or_default();
         let after_opening = previous + agreed_prefix(opening, &whole[previous..end]);
-        let same = turn.text[turn.start..]
+        let same = text
+            .get(turn.start..)
+            .ok_or_else(lost)?
             .chars()
             .rev()
             .zip(whole[..end].chars().rev());

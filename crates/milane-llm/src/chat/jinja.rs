@@ -29,6 +29,13 @@ impl Jinja {
         engine.set_recursion_limit(MAX_DEPTH);
         engine.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         engine.add_filter("tojson", python_json::tojson);
+        // In Python none cannot be iterated, and strings and maps are sequences.
+        engine.add_test("iterable", |it: &Value| {
+            !it.is_none() && it.try_iter().is_ok()
+        });
+        engine.add_test("sequence", |it: &Value| {
+            it.is_undefined() || it.len().is_some()
+        });
         engine.add_function(
             "raise_exception",
             |message: String| -> Result<Value, Error> {

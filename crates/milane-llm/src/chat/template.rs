@@ -20,6 +20,8 @@ pub struct ChatTemplate {
     pub(super) tokenizer: Tokenizer,
     /// The text that closes an answer, such as `<|im_end|>`.
     pub(super) end_of_turn: Option<String>,
+    /// The text that closes one when other turns follow, which is most often the same.
+    pub(super) end_of_earlier_turn: Option<String>,
 }
 
 /// What stays the same while parts of one conversation are rendered.
@@ -48,8 +50,10 @@ impl ChatTemplate {
                 jinja,
                 tokenizer,
                 end_of_turn: None,
+                end_of_earlier_turn: None,
             };
-            template.end_of_turn = template.find_end_of_turn();
+            template.end_of_turn = template.find_end_of_turn(0);
+            template.end_of_earlier_turn = template.find_end_of_turn(2);
             Ok(template)
         })
     }
@@ -121,17 +125,23 @@ impl ChatTemplate {
         Ok(text)
     }
 
-    /// What follows a sample answer, up to the first special token. Some templates go on, with
-    /// the end of the text or the start of another turn.
-    fn find_end_of_turn(&self) -> Option<String> {
+    /// What follows a sample answer that has `later` turns after it, up to the first special
+    /// token. Some templates go on, with the end of the text or the start of another turn.
+    fn find_end_of_turn(&self, later: usize) -> Option<String> {
         const ANSWER: &str = "\u{e000}";
-        let sample = [Message::user("?"), Message::assistant(ANSWER)];
+        let (question, other) = (Message::user("?"), Message::assistant("!"));
+        let sample = [
+            question.clone(),
+            Message::assistant(ANSWER),
+            question,
+            other,
+        ];
         let setting = Setting {
             tools: None,
             think: None,
             clock: Clock::Fixed,
         };
-        let text = self.text(&sample, setting, false).ok()?;
+        let text = self.text(&sample[..2 + later], setting, false).ok()?;
         let tail = text.rsplit_once(ANSWER)?.1.trim();
         let ends = self
             .tokenizer

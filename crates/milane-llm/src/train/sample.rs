@@ -93,11 +93,7 @@ impl Run {
                 network.staging,
                 network.tensors.weights_of(&network.model),
             );
-            return Ok(Generator::over(
-                runner,
-                &self.subject.source,
-                self.subject.tokenizer.clone(),
-            ));
+            return Generator::over(runner, &self.subject.source, self.subject.tokenizer.clone());
         }
         let hardware = Hardware {
             device: Some(milane::Device::Cpu),

@@ -51,6 +51,19 @@ fn the_loss_falls_on_every_answer_and_its_end_token() {
 }
 
 #[test]
+fn the_last_answer_may_end_in_its_own_way() {
+    let template = CHATML.replace(
+        "<|im_end|>",
+        "{{ eos_token if loop.last and m.role == 'assistant' else '<|im_end|>' }}",
+    );
+    let line = chat(&["a", "b", "c", "d"]);
+    assert_eq!(
+        trained(Some(&template), &line, 99).unwrap(),
+        ["b<|im_end|>", "d<|endoftext|>"]
+    );
+}
+
+#[test]
 fn a_long_chat_is_cut_after_a_whole_answer() {
     let line = chat(&["a", "b", "c", &"#".repeat(40)]);
     assert_eq!(trained(Some(CHATML), &line, 40).unwrap(), ["b<|im_end|>"]);
