@@ -45,6 +45,44 @@ macro_rules! any {
     };
 }
 
+/// Evaluates an expression on the slice inside some [`Floats`], compiled once for each [`Stored`] type.
+macro_rules! with_slice {
+    ($values:expr, $slice:ident => $body:expr) => {
+        match $values {
+            $crate::Floats::F32($slice) => $body,
+            $crate::Floats::Bf16($slice) => $body,
+            $crate::Floats::F16($slice) => $body,
+        }
+    };
+}
+pub(crate) use with_slice;
+
+/// A storage type, for loops that are too tight to test it each time.
+pub(crate) trait Stored: Sized {
+    const IS_BF16: bool;
+
+    /// The vector at `at`.
+    ///
+    /// # Safety
+    /// It must lie within `values`.
+    unsafe fn read<V: Vector>(values: &[Self], at: usize) -> V;
+}
+
+macro_rules! stored {
+    ($($type:ty => $load:ident $is_bf16:literal),*) => {$(
+        impl Stored for $type {
+            const IS_BF16: bool = $is_bf16;
+
+            #[inline(always)]
+            unsafe fn read<V: Vector>(values: &[Self], at: usize) -> V {
+                // SAFETY: the caller vouches for the range.
+                V::$load(unsafe { values.get_unchecked(at..at + V::LANES) })
+            }
+        }
+    )*};
+}
+stored!(f32 => load false, bf16 => load_bf16 true, f16 => load_f16 false);
+
 macro_rules! from_slices {
     ($($variant:ident $type:ty),*) => {$(
         impl<'a> From<&'a [$type]> for Floats<'a> {
@@ -94,7 +132,7 @@ impl Floats<'_> {
             Self::F32(values) => V::load_or(values.get(at..).unwrap_or(&[]), 0.0),
             Self::Bf16(values) => match values.get(at..at + V::LANES) {
                 Some(whole) => V::load_bf16(whole),
-                None => V::load_bf16(&padded(values, at)),
+                None => V::load_some_bf16(values.get(at..).unwrap_or(&[])),
             },
             Self::F16(values) => match values.get(at..at + V::LANES) {
                 Some(whole) => V::load_f16(whole),
@@ -168,11 +206,7 @@ impl<'a> FloatsMut<'a> {
             Self::F32(values) => vector.store_some(&mut values[at..]),
             Self::Bf16(values) => match values.get_mut(at..at + V::LANES) {
                 Some(whole) => vector.store_bf16(whole),
-                None => {
-                    let mut lanes = [bf16::ZERO; MAX_LANES];
-                    vector.store_bf16(&mut lanes);
-                    copy_start(&lanes, &mut values[at..]);
-                }
+                None => vector.store_some_bf16(&mut values[at..]),
             },
             Self::F16(values) => match values.get_mut(at..at + V::LANES) {
                 Some(whole) => vector.store_f16(whole),
@@ -353,6 +387,11 @@ impl<'a> MatrixMut<'a> {
             Start::F32(start) => Some(start),
             _ => None,
         }
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_bf16(&self) -> bool {
+        matches!(self.start, Start::Bf16(_))
     }
 
     /// The first element's address, and the bytes that an element takes.

@@ -1,5 +1,6 @@
 //! What a step asks before it absorbs the nodes that follow it.
 
+use milane_graph::ops::Binary;
 use milane_graph::{NodeId, Op, Result, Value};
 
 use super::Planner;
@@ -53,20 +54,32 @@ impl Planner<'_> {
 
     /// Whether `value` can be read now. Views of ready values are lowered on the way.
     pub fn make_ready(&mut self, value: Value) -> Result<bool> {
-        self.make_ready_within(value, VIEW_DEPTH)
+        self.make_ready_within(value, VIEW_DEPTH, |_| false)
     }
 
-    fn make_ready_within(&mut self, value: Value, depth: usize) -> Result<bool> {
+    /// [`Self::make_ready`], which also lowers products and their scaling ahead of their turn.
+    pub fn make_factor_ready(&mut self, value: Value) -> Result<bool> {
+        self.make_ready_within(value, VIEW_DEPTH, |op| {
+            matches!(op, Op::MatMul(_) | Op::Binary(Binary::Mul))
+        })
+    }
+
+    fn make_ready_within(
+        &mut self,
+        value: Value,
+        depth: usize,
+        also: fn(&Op) -> bool,
+    ) -> Result<bool> {
         let (id, node) = (self.graph.source(value), self.graph.producer(value));
         let is_view = matches!(
             node.op,
             Op::Reshape(_) | Op::Expand(_) | Op::Transpose(_) | Op::Slice(_)
         );
-        if is_view
-            && depth > 0
-            && !self.is_done[id]
-            && self.make_ready_within(node.input(0), depth - 1)?
-        {
+        let mut can_lower = (is_view || also(&node.op)) && depth > 0 && !self.is_done[id];
+        for input in node.inputs() {
+            can_lower = can_lower && self.make_ready_within(input, depth - 1, also)?;
+        }
+        if can_lower {
             self.lower(id)?;
         }
         Ok(self.stored[value.index()].is_some())

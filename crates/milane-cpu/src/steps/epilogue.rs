@@ -1,6 +1,6 @@
 //! Finds the nodes after a product that its kernel can apply to each sum on its way out.
 
-use milane_graph::ops::{Binary, Unary};
+use milane_graph::ops::{Binary, MatMul, Unary};
 use milane_graph::{Node, NodeId, Op, Result, Update, Value};
 use milane_kernels::Element;
 use milane_kernels::matmul::Activation;
@@ -8,16 +8,22 @@ use milane_kernels::matmul::Activation;
 use crate::form::Form;
 use crate::plan::{Planner, Typed};
 
+/// The greatest depth of a product that is added inside the tiles of another.
+const LOW_RANK: usize = 128;
+
 /// `result = activation(scale · product + bias + residual)`, or `state += scale · product`.
 pub(super) struct Absorbed {
     pub scale: f32,
     pub bias: Option<Value>,
     pub residual: Option<Value>,
     pub activation: Activation,
+    /// A second linear layer that is added to the product, where one of the two has a low rank.
+    pub partner: Option<NodeId>,
     /// Whether the result is a state, to which the product is added.
     pub accumulates: bool,
     /// The last value absorbed. It has the product's elements, in their order.
     result: Value,
+    product: Value,
     columns: usize,
 }
 
@@ -31,7 +37,9 @@ impl Absorbed {
             residual: None,
             activation,
             accumulates: false,
+            partner: None,
             result: product,
+            product,
             columns,
         };
         while let Some(id) = plan
@@ -59,6 +67,7 @@ impl Absorbed {
     /// What was absorbed, for profiles.
     pub fn suffix(&self) -> String {
         let parts = [
+            (self.partner.is_some(), "+low-rank"),
             (self.bias.is_some(), "+bias"),
             (self.residual.is_some(), "+residual"),
             (self.activation != Activation::Identity, "+activation"),
@@ -76,7 +85,7 @@ impl Absorbed {
         if plan.count(node.output()) != plan.count(self.result) {
             return Ok(false);
         }
-        let has_no_terms = self.bias.is_none() && self.residual.is_none();
+        let has_no_terms = self.bias.is_none() && self.residual.is_none() && self.partner.is_none();
         let other = node.inputs().find(|&value| value != self.result);
         match (&node.op, other) {
             (Op::Reshape(_), _) => return Ok(true),
@@ -88,7 +97,10 @@ impl Absorbed {
                 }
             }
             (Op::Binary(Binary::Add), Some(term)) => {
-                return Ok(plan.make_ready(term)? && self.take_term(plan, term));
+                if plan.make_ready(term)? {
+                    return Ok(self.take_term(plan, term));
+                }
+                return self.take_partner(plan, term);
             }
             (Op::Update(Update::Add), _) if self.residual.is_none() && adds_in_place(plan, id) => {
                 self.accumulates = true
@@ -99,6 +111,31 @@ impl Absorbed {
             },
         }
         Ok(true)
+    }
+
+    /// Takes the product that makes `term`, which has not been lowered yet.
+    fn take_partner(&mut self, plan: &mut Planner<'_>, term: Value) -> Result<bool> {
+        let (graph, id) = (plan.graph, plan.graph.source(term));
+        let (own, other) = (graph.producer(self.product), graph.producer(term));
+        let is_open = self.partner.is_none() && self.scale == 1.0 && !plan.is_done(id);
+        let is_alike = plan.sole_reader(term).is_some()
+            && [self.product, self.result]
+                .iter()
+                .all(|&it| plan.shape(it) == plan.shape(term));
+        let (Some(own_depth), Some(other_depth)) =
+            (linear_depth(plan, own), linear_depth(plan, other))
+        else {
+            return Ok(false);
+        };
+        let takes = is_open
+            && is_alike
+            && own_depth.min(other_depth) <= LOW_RANK
+            && plan.make_factor_ready(other.input(0))?;
+        if takes {
+            plan.absorb(id);
+            self.partner = Some(id);
+        }
+        Ok(takes)
     }
 
     fn take_term(&mut self, plan: &Planner<'_>, term: Value) -> bool {
@@ -115,6 +152,26 @@ impl Absorbed {
             return false;
         }
         true
+    }
+}
+
+/// The depth of a node that multiplies rows by a weight which comes packed for that.
+fn linear_depth(plan: &Planner<'_>, node: &Node) -> Option<usize> {
+    let Op::MatMul(MatMul {
+        transpose_a: false,
+        transpose_b,
+    }) = node.op
+    else {
+        return None;
+    };
+    let weight =
+        Some(node.input(1)).filter(|&it| matches!(plan.graph.producer(it).op, Op::Input(_)))?;
+    let (_, layout) = plan.staged(weight)?;
+    let (rows, columns) = layout.shape();
+    if transpose_b {
+        Some(columns)
+    } else {
+        layout.has_backward().then_some(rows)
     }
 }
 

@@ -49,7 +49,7 @@ pub(crate) fn lower(plan: &mut Planner<'_>, id: NodeId) -> Result<()> {
     let node = &plan.graph.nodes()[id];
     match &node.op {
         Op::Reshape(_) | Op::Unary(Unary::Identity) => reshape(plan, node),
-        Op::MatMul(options) => product::lower(plan, node, *options)?,
+        Op::MatMul(_) => product::lower(plan, node)?,
         Op::Gather(Gather { axis: 0 }) if plan.staged(node.input(0)).is_some() => {
             product::gather_rows(plan, node)
         }

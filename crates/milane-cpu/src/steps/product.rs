@@ -1,8 +1,7 @@
 //! Matrix products, and lookups in the weights that are staged for them.
 
-use milane_graph::ops::MatMul;
-use milane_graph::{Node, Result, Value};
-use milane_kernels::matmul::{Epilogue, Product, Residual, Rhs, WeightLayout, batched};
+use milane_graph::{Node, Op, Result, Value};
+use milane_kernels::matmul::{Epilogue, Packed, Product, Residual, Rhs, WeightLayout, batched};
 use milane_kernels::{Element, Matrix};
 
 use super::epilogue::Absorbed;
@@ -48,15 +47,26 @@ impl Right {
     pub fn get<'a>(&self, bytes: &'a [u8], index: usize) -> Rhs<'a> {
         match self {
             Self::Plain(matrices) => matrices.get(bytes, index).into(),
-            Self::Forward(_, layout) => layout.forward(bytes).into(),
-            Self::Backward(_, layout) => layout.backward(bytes).expect("it was checked").into(),
+            _ => self.packed(bytes).into(),
+        }
+    }
+
+    fn packed<'a>(&self, bytes: &'a [u8]) -> Packed<'a> {
+        match self {
+            Self::Plain(_) => unreachable!("it is not packed"),
+            Self::Forward(_, layout) => layout.forward(bytes),
+            Self::Backward(_, layout) => layout.backward(bytes).expect("it was checked"),
         }
     }
 }
 
-pub(super) fn lower(plan: &mut Planner<'_>, node: &Node, options: MatMul) -> Result<()> {
+/// The factors of a `matmul` node.
+fn factors(plan: &mut Planner<'_>, node: &Node) -> (Matrices, Right) {
+    let Op::MatMul(options) = node.op else {
+        unreachable!("{node} is no product");
+    };
     let (a, b, shape) = (node.input(0), node.input(1), plan.shape(node.output()));
-    let (batch, n) = (&shape[..shape.len() - 2], shape[shape.len() - 1]);
+    let batch = &shape[..shape.len() - 2];
     let shares_b = plan.shape(b).iter().rev().skip(2).all(|&size| size == 1);
     let left = if shares_b && !options.transpose_a {
         all_rows(plan, a)
@@ -65,8 +75,31 @@ pub(super) fn lower(plan: &mut Planner<'_>, node: &Node, options: MatMul) -> Res
             .transposed_if(options.transpose_a)
             .broadcast(batch)
     };
-    let right = Right::new(plan, b, options.transpose_b, batch);
+    (left, Right::new(plan, b, options.transpose_b, batch))
+}
+
+pub(super) fn lower(plan: &mut Planner<'_>, node: &Node) -> Result<()> {
+    let n = *plan
+        .shape(node.output())
+        .last()
+        .expect("a matrix has columns");
+    let mut main = factors(plan, node);
     let absorbed = Absorbed::after(plan, node.output(), n)?;
+    let mut low_rank = absorbed
+        .partner
+        .map(|id| factors(plan, &plan.graph.nodes()[id]));
+    if let Some(other) = low_rank
+        .as_mut()
+        .filter(|other| other.0.columns > main.0.columns)
+    {
+        std::mem::swap(other, &mut main);
+    }
+    let (left, right) = main;
+    let [low_a, low_b] = low_rank
+        .as_ref()
+        .map_or([Slot::NONE; 2], |(a, b)| [a.slot, b.slot()])
+        .map(Typed::bytes);
+    let rank = low_rank.as_ref().map_or(0, |(a, _)| a.columns);
 
     let (count, m, k) = (left.count(), left.rows, left.columns);
     let bias = plan.read_typed_as(absorbed.bias, Element::F32);
@@ -77,9 +110,9 @@ pub(super) fn lower(plan: &mut Planner<'_>, node: &Node, options: MatMul) -> Res
     let [a, b] = [left.slot, right.slot()].map(Typed::bytes);
     let precision = plan.device.product_precision();
     let work = plan.typed_step(
-        [a, b, bias, residual],
+        [a, b, bias, residual, low_a, low_b],
         [target],
-        move |pool, [a, b, bias, residual], [out]| {
+        move |pool, [a, b, bias, residual, low_a, low_b], [out]| {
             let product = |index: usize| {
                 let residual = match residual.present() {
                     Some(all) => Residual::Matrix(Matrix::new(
@@ -97,18 +130,21 @@ pub(super) fn lower(plan: &mut Planner<'_>, node: &Node, options: MatMul) -> Res
                     residual,
                     activation,
                 };
-                Product::new(
-                    left.get(a.bytes, index),
-                    right.get(b.bytes, index),
+                Product {
+                    a: left.get(a.bytes, index).into(),
+                    b: right.get(b.bytes, index),
                     precision,
-                )
-                .with(epilogue)
+                    epilogue,
+                    low_rank: low_rank
+                        .as_ref()
+                        .map(|(a, b)| (a.get(low_a.bytes, 0), b.packed(low_b.bytes))),
+                }
             };
             batched(pool, count, &product, out);
         },
     );
     work.name = format!("matmul{suffix} [{count} x {m} x {k} x {n}]");
-    work.flops = 2 * count * m * k * n;
+    work.flops = 2 * count * m * (k + rank) * n;
     Ok(())
 }
 

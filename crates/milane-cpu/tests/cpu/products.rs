@@ -141,3 +141,33 @@ fn rows_are_looked_up_in_a_staged_weight() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn an_adapter_is_added_inside_its_layers_product() -> Result<()> {
+    for adapter_first in [false, true] {
+        let builder = Builder::new();
+        let role = Role::Weight {
+            format: Format::F32,
+            transposed_too: true,
+        };
+        let weight = |name, shape: [usize; 2]| builder.input_as(name, Type::f32(shape), role);
+        let x = builder.input("x", Type::f32([13, 150]))?;
+        let (w, a, b) = (
+            weight("w", [150, 150])?,
+            weight("a", [3, 150])?,
+            weight("b", [150, 3])?,
+        );
+        let adapter = || (x.matmul_transposed(a)? * 2.0)?.matmul_transposed(b);
+        let y = match adapter_first {
+            true => ((adapter()? + x)? + x.matmul(w)?)?,
+            false => ((x.matmul_transposed(w)? + adapter()?)? + x)?,
+        };
+        let graph = builder.build([("y", y)])?;
+        assert_eq!(
+            step_names(&cpu(Precision::F32), &graph),
+            ["matmul", "matmul+low-rank+residual"]
+        );
+        check(&graph);
+    }
+    Ok(())
+}

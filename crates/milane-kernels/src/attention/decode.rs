@@ -6,8 +6,6 @@
 
 use std::ops::Range;
 
-use half::{bf16, f16};
-
 use super::{
     Attention, Shape,
     mask::{Query, Sight, span},
@@ -15,8 +13,9 @@ use super::{
     softmax::{Results, exponentiate},
 };
 use crate::{
-    Disjoint, Floats, Matrix, Pool,
+    Disjoint, Matrix, Pool,
     aligned::with_scratches,
+    floats::{Stored, with_slice},
     simd::{self, MAX_LANES, Vector, dispatch, greatest},
     with_scratch,
 };
@@ -97,17 +96,6 @@ fn join<V: Vector>(total: &mut [f32], part: &[f32]) {
     }
 }
 
-/// Evaluates an expression on the slice that a matrix of keys or values holds.
-macro_rules! with_slice {
-    ($matrix:ident, $slice:ident => $body:expr) => {
-        match $matrix.values {
-            Floats::F32($slice) => $body,
-            Floats::Bf16($slice) => $body,
-            Floats::F16($slice) => $body,
-        }
-    };
-}
-
 #[inline(always)]
 fn attend<V: Vector>(
     attention: &Attention,
@@ -133,41 +121,15 @@ fn attend<V: Vector>(
         .v
         .rows(batch, block.clone(), kv_head, shape.value_width);
     let scores = &mut scores[..block.len().next_multiple_of(2 * V::LANES)];
-    with_slice!(keys, slice => score::<V, _>(q, slice, &keys, &values, scores));
+    with_slice!(keys.values, slice => score::<V, _>(q, slice, &keys, &values, scores));
     mask.apply::<V>(shape, query, sight, block.start, scores);
     let max = greatest::<V>(scores);
     let sum = exponentiate::<V>(scores, max, false, weights);
     let (mixed, rest) = part.split_at_mut(shape.value_width);
     (rest[0], rest[1]) = (max, sum);
     let weights = &weights[..block.len()];
-    with_slice!(values, slice => mix::<V, _>(weights, slice, values.stride, mixed));
+    with_slice!(values.values, slice => mix::<V, _>(weights, slice, values.stride, mixed));
 }
-
-/// A type in which keys and values are stored.
-trait Stored: Sized {
-    /// The first lanes of `values`.
-    fn load<V: Vector>(values: &[Self]) -> V;
-
-    /// # Safety
-    /// A vector's worth of `values` must lie from `at` on.
-    #[inline(always)]
-    unsafe fn read<V: Vector>(values: &[Self], at: usize) -> V {
-        // SAFETY: the caller vouches for the range.
-        Self::load(unsafe { values.get_unchecked(at..at + V::LANES) })
-    }
-}
-
-macro_rules! stored {
-    ($($type:ty => $load:ident),*) => {$(
-        impl Stored for $type {
-            #[inline(always)]
-            fn load<V: Vector>(values: &[Self]) -> V {
-                V::$load(values)
-            }
-        }
-    )*};
-}
-stored!(f32 => load, bf16 => load_bf16, f16 => load_f16);
 
 /// The dot product of `q` with each row of `keys`, which `slice` holds. It asks for the values too.
 #[inline(always)]

@@ -110,7 +110,8 @@ impl<'a> Call<'a> {
     /// Computes the `out` that it was made for.
     pub fn run(&self, pool: &Pool, out: MatrixMut) {
         let epilogue = &self.product.epilogue;
-        let is_plain = epilogue.bias.is_none() && epilogue.only_addend(&out).is_some();
+        let is_plain =
+            epilogue.bias.is_none() && epilogue.activation == super::Activation::Identity;
         match (out.as_f32().filter(|_| is_plain), epilogue.residual) {
             (Some(start), Residual::None) => self.multiply(0.0, start, out.stride),
             (Some(start), Residual::Output) => self.multiply(1.0, start, out.stride),

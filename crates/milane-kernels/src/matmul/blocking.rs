@@ -1,18 +1,16 @@
 //! Cuts a product into blocks for the caches and tasks for the threads.
 //!
-//! A group of `b`'s panels stays in a core's second-level cache while the rows of `a` stream past
-//! it, and the next group is fetched meanwhile. Each sum is made by one task in one order, and the
-//! depth is cut by shape alone, so the bits do not depend on the threads.
+//! Each sum is made by one task in one order, and the depth is cut by shape alone, so the bits do
+//! not depend on the threads.
 
-use std::{mem::MaybeUninit, ops::Range};
+use std::ops::Range;
 
 use super::{
-    Activation, Epilogue, Packed, Panels, Product, Residual, Rhs,
-    epilogue::Addend,
-    lhs::Rows,
-    tile::{self, Kernel, MAX_COLUMNS, ROWS, Tile},
+    Activation, Epilogue, Lhs, Packed, Panels, Product, Residual, Rhs,
+    block::{Block, Term},
+    tile::{self, Kernel, MAX_COLUMNS, ROWS},
 };
-use crate::{FloatsMut, Isa, Matrix, MatrixMut, Pool, simd, with_scratch};
+use crate::{FloatsMut, Isa, Matrix, MatrixMut, Pool, with_scratch};
 
 /// The most bytes of one column of `b` in a block, which bounds a panel.
 const COLUMN_BYTES: usize = 6 << 10;
@@ -24,7 +22,6 @@ const SLAB_BYTES: usize = 8 << 20;
 /// The most f32 sums kept aside for an output of a narrower type.
 const PARTIAL_SUMS: usize = 1 << 20;
 const TILES_PER_TASK: usize = 8;
-const TASKS_PER_THREAD: usize = 8;
 /// Outputs with more elements than this are unlikely to be in a near cache already.
 const COLD_OUTPUT: usize = 1 << 16;
 /// The [`work`] under which other threads cost more than they save.
@@ -185,25 +182,41 @@ impl Job<'_> {
             (GROUP_BYTES_PER_LANE * lanes / (steps * format.step_bytes() * width)).max(1) * width;
         let run_rows = |pool: &Pool, part: Range<usize>| {
             let of_a = rows.start + part.start..rows.start + part.end;
-            self.product.a.with_rows(
+            let (kernel, a) = (self.kernel, &self.product.a);
+            a.with_rows(
                 pool,
-                &self.kernel,
-                of_a,
+                &kernel,
+                of_a.clone(),
                 depth.clone(),
                 b.damping(),
                 &mut |a| {
-                    Block {
-                        kernel: self.kernel,
-                        a,
-                        b,
-                        epilogue: epilogue.block(part.clone(), 0..n),
-                        // SAFETY: each part of the rows is run once.
-                        out: unsafe { out.share(part.clone(), 0..n) },
-                        lanes,
-                        width,
-                        cold_output: m * n > COLD_OUTPUT,
-                    }
-                    .run(pool, group);
+                    let run = |low_rank: Option<Term>| {
+                        Block {
+                            main: Term { kernel, a, b },
+                            low_rank,
+                            epilogue: epilogue.block(part.clone(), 0..n),
+                            // SAFETY: each part of the rows is run once.
+                            out: unsafe { out.share(part.clone(), 0..n) },
+                            lanes,
+                            width,
+                            cold_output: m * n > COLD_OUTPUT,
+                        }
+                        .run(pool, group);
+                    };
+                    let Some((a, b)) = self.product.low_rank.filter(|_| depth.start == 0) else {
+                        return run(None);
+                    };
+                    let kernel = Kernel::new(b.layout.format, self.product.precision);
+                    Lhs::Matrix(a).with_rows(
+                        pool,
+                        &kernel,
+                        of_a.clone(),
+                        0..b.depth,
+                        &[],
+                        &mut |a| {
+                            run(Some(Term { kernel, a, b }));
+                        },
+                    );
                 },
             );
         };
@@ -223,162 +236,3 @@ impl Job<'_> {
         }
     }
 }
-
-/// A product whose operands are both in the kernel's form.
-struct Block<'a> {
-    kernel: Kernel,
-    a: Rows<'a>,
-    b: Packed<'a>,
-    epilogue: Epilogue<'a>,
-    out: MatrixMut<'a>,
-    lanes: usize,
-    width: usize,
-    cold_output: bool,
-}
-
-impl Block<'_> {
-    /// Runs every tile, in groups of at most `group` columns.
-    fn run(&self, pool: &Pool, group: usize) {
-        let (tiles, panels) = (
-            self.out.rows.div_ceil(ROWS),
-            self.out.columns.div_ceil(self.width),
-        );
-        let wanted = if pool.threads() == 1 {
-            1
-        } else {
-            pool.threads() * TASKS_PER_THREAD
-        };
-        let mut row_tasks = if wanted == 1 {
-            1
-        } else {
-            tiles.div_ceil(TILES_PER_TASK)
-        };
-        let groups = panels
-            .div_ceil(group / self.width)
-            .max(wanted.div_ceil(row_tasks))
-            .min(panels);
-        row_tasks = row_tasks.max(wanted / 2 / groups).min(tiles);
-        // A thread's consecutive tasks share their columns.
-        pool.run(groups * row_tasks, |task| {
-            let cut = |len: usize, parts: usize, index: usize| {
-                index * len / parts..(index + 1) * len / parts
-            };
-            self.run_tiles(
-                cut(tiles, row_tasks, task % row_tasks),
-                cut(panels, groups, task / row_tasks),
-            );
-        });
-    }
-
-    fn run_tiles(&self, tiles: Range<usize>, panels: Range<usize>) {
-        let (m, n) = (self.out.rows, self.out.columns);
-        let addend = self.epilogue.only_addend(&self.out);
-        let steps = self.a.steps * self.a.taps.len();
-        let (first, full_step) = self.b.panel(panels.start * self.width);
-        let last = self.b.panel((panels.end - 1) * self.width);
-        let panel_bytes = match panels.len() {
-            1 => self.b.panel((panels.end * self.width).min(n - 1)).0.addr() - first.addr(),
-            count => (last.0.addr() - first.addr()) / (count - 1),
-        };
-        // Between them, the tiles of one panel fetch its counterpart in the next group. In the last
-        // group, the tiles of some rows fetch the next rows.
-        let is_last_group = panels.end * self.width >= n;
-        let ahead_step = if is_last_group {
-            (ROWS * self.a.stride).div_ceil(panels.len() * steps.max(1))
-        } else {
-            full_step.div_ceil(m.div_ceil(ROWS))
-        };
-        let ahead_step = ahead_step.min(16 * self.kernel.format.step_bytes());
-        let mut tile = Tile {
-            rows: 0,
-            vectors: 0,
-            a: [first; ROWS],
-            taps: self.a.taps,
-            tap_unit: self.a.unit,
-            steps: self.a.steps,
-            a_step: self.kernel.row_step(),
-            b: first,
-            b_step: full_step,
-            ahead: first,
-            ahead_step,
-            scale: self.epilogue.scale,
-            addend: std::ptr::null(),
-            addend_stride: 0,
-            out: std::ptr::null_mut(),
-            out_stride: 0,
-        };
-        for index in tiles {
-            let rows = index * ROWS..m.min((index + 1) * ROWS);
-            tile.rows = rows.len();
-            for (pointer, row) in tile.a.iter_mut().zip(rows.clone()) {
-                *pointer = self.a.row(row);
-            }
-            for panel in panels.clone() {
-                let columns = panel * self.width..n.min((panel + 1) * self.width);
-                tile.vectors = (columns.len() + self.lanes - 1) >> self.lanes.trailing_zeros();
-                tile.b = first.wrapping_add((panel - panels.start) * panel_bytes);
-                tile.b_step = if panel + 1 == panels.end {
-                    last.1
-                } else {
-                    full_step
-                };
-                tile.ahead = if is_last_group {
-                    self.a
-                        .row(rows.end)
-                        .wrapping_add((panel - panels.start) * ahead_step * steps)
-                } else {
-                    tile.b
-                        .wrapping_add(panels.len() * panel_bytes + index * ahead_step * steps)
-                };
-                self.run_tile(&mut tile, addend, rows.clone(), columns);
-            }
-        }
-    }
-
-    /// Runs a tile whose factors are set, straight into the output if the kernel can finish it.
-    #[inline(always)]
-    fn run_tile(
-        &self,
-        tile: &mut Tile,
-        addend: Option<Addend>,
-        rows: Range<usize>,
-        columns: Range<usize>,
-    ) {
-        // SAFETY: each tile is run once.
-        let mut out = unsafe { self.out.share(rows.clone(), columns.clone()) };
-        if self.cold_output {
-            let (start, size) = out.raw();
-            for row in 0..rows.len() {
-                simd::prefetch_bytes(
-                    start.wrapping_add(row * out.stride * size),
-                    columns.len() * size,
-                );
-            }
-        }
-        let mut sums = Sums(MaybeUninit::uninit());
-        let direct = addend
-            .zip(out.as_f32())
-            .filter(|_| columns.len() == tile.vectors * self.lanes);
-        let (addend, target) = direct.unwrap_or((Addend::zeros(), sums.0.as_mut_ptr().cast()));
-        (tile.addend, tile.addend_stride) = (addend.at(rows.start, columns.start), addend.stride);
-        tile.out = target;
-        tile.out_stride = if direct.is_some() {
-            out.stride
-        } else {
-            tile.vectors * self.lanes
-        };
-        // SAFETY: `a` and `b` hold these rows, vectors and steps in the kernel's form. The output
-        // and the addend hold whole vectors, or else the tile is written to `sums`.
-        unsafe { (self.kernel.run)(tile) };
-        if direct.is_none() {
-            // SAFETY: the kernel has just written that many.
-            let sums = unsafe { std::slice::from_raw_parts(target, tile.rows * tile.out_stride) };
-            self.epilogue
-                .block(rows, columns)
-                .finish(sums, tile.out_stride, &mut out);
-        }
-    }
-}
-
-#[repr(align(64))]
-struct Sums(MaybeUninit<[f32; ROWS * MAX_COLUMNS]>);

@@ -7,7 +7,6 @@ use std::ops::Range;
 
 use super::{
     Format, Precision,
-    epilogue::Addend,
     tile::{self, Kernel, ROWS, Tile},
     words::{self, Word},
 };
@@ -210,22 +209,11 @@ impl Block<'_> {
         assert!(columns <= stride && (rows - 1) * stride + columns <= out.len());
         let (out, a_start) = (out.as_mut_ptr(), a.words.as_ptr());
         let mut tile = Tile {
-            rows: 0,
-            vectors: 0,
-            a: [a_start.cast(); ROWS],
-            taps: &[0],
-            tap_unit: 0,
-            steps,
-            a_step: 4 * a.step_stride,
-            b: b.words.as_ptr().cast(),
             b_step: 4 * b.step_stride,
-            ahead: a_start.cast(),
-            ahead_step: 0,
             scale,
-            addend: Addend::zeros().at(0, 0),
             addend_stride: if accumulate { stride } else { 0 },
-            out,
             out_stride: stride,
+            ..Tile::new(steps, 4 * a.step_stride)
         };
         let mut row = 0;
         while row < rows {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::tile::MAX_COLUMNS;
+use super::tile::Lines;
 use crate::{
     Floats, Matrix, MatrixMut,
     simd::{Vector, dispatch, math},
@@ -58,30 +58,13 @@ impl Default for Epilogue<'_> {
     }
 }
 
-static ZEROS: [f32; MAX_COLUMNS] = [0.0; MAX_COLUMNS];
-
-/// Rows of f32 that a micro-kernel adds to its sums.
-#[derive(Clone, Copy)]
-pub(super) struct Addend {
-    start: *const f32,
-    pub stride: usize,
-    column_stride: usize,
-}
-
-impl Addend {
-    pub fn zeros() -> Self {
-        Self {
-            start: ZEROS.as_ptr(),
-            stride: 0,
-            column_stride: 0,
-        }
-    }
-
-    #[inline(always)]
-    pub fn at(&self, row: usize, column: usize) -> *const f32 {
-        self.start
-            .wrapping_add(row * self.stride + column * self.column_stride)
-    }
+/// An epilogue in the terms of a micro-kernel.
+pub(super) struct Ending {
+    /// In f32 or bf16.
+    pub addend: Lines,
+    pub bias: Option<*const f32>,
+    pub clamp: Option<[f32; 2]>,
+    pub is_bf16: bool,
 }
 
 impl Epilogue<'_> {
@@ -121,30 +104,37 @@ impl Epilogue<'_> {
         }
     }
 
-    /// The one term to add, if that is all there is to do, so that a micro-kernel can do it.
-    pub(super) fn only_addend(&self, out: &MatrixMut) -> Option<Addend> {
-        let out_start = out
-            .as_f32()
-            .filter(|_| self.activation == Activation::Identity)?;
-        let (start, stride) = match (self.bias, self.residual) {
-            (None, Residual::None) => return Some(Addend::zeros()),
-            (Some(bias), Residual::None) => (bias.as_ptr(), 0),
-            (None, Residual::Output) => (out_start.cast_const(), out.stride),
-            (
-                None,
-                Residual::Matrix(Matrix {
-                    values: Floats::F32(values),
-                    stride,
-                    ..
-                }),
-            ) => (values.as_ptr(), stride),
+    /// `None` if a micro-kernel cannot do all of it.
+    pub(super) fn ending(&self, out: &MatrixMut) -> Option<Ending> {
+        let clamp = match self.activation {
+            Activation::Identity => None,
+            Activation::Clamp { min, max } => Some([min, max]),
             _ => return None,
         };
-        Some(Addend {
-            start,
-            stride,
-            column_stride: 1,
+        let (bias, is_bf16) = (self.bias.map(<[f32]>::as_ptr), out.is_bf16());
+        let addend = self.residual_lines(out);
+        let adds_f16 = matches!(
+            self.residual,
+            Residual::Matrix(Matrix {
+                values: Floats::F16(_),
+                ..
+            })
+        );
+        (!adds_f16 && (is_bf16 || out.as_f32().is_some())).then_some(Ending {
+            addend,
+            bias,
+            clamp,
+            is_bf16,
         })
+    }
+
+    /// Where the residual lies.
+    pub(super) fn residual_lines(&self, out: &MatrixMut) -> Lines {
+        match self.residual {
+            Residual::None => Lines::ZEROS,
+            Residual::Output => Lines::new(out.raw(), out.stride),
+            Residual::Matrix(matrix) => Lines::new(matrix.values.raw(), matrix.stride),
+        }
     }
 
     /// Finishes `out` from `sums`, which are already scaled, and whose rows are `stride` apart.

@@ -80,7 +80,7 @@ pub(super) struct Rows<'a> {
     start: *const u8,
     /// Each row's offset in units; when empty, rows are `stride` bytes apart.
     offsets: &'a [u32],
-    pub stride: usize,
+    stride: usize,
     pub taps: &'a [u32],
     pub unit: usize,
     /// Steps in each tap.

@@ -2,15 +2,17 @@
 //!
 //! A micro-kernel (`tile`) computes six rows of one panel of columns. It reads `a` along its rows,
 //! in place when the storage type suits, and `b` from `panels`, which weights keep between calls.
-//! `blocking` cuts the work for caches and threads, once for every kernel.
+//! `blocking` cuts the work for caches and threads, and `block` walks the tiles, once for every kernel.
 
 #[cfg(any(target_vendor = "apple", test))]
 mod accelerate;
+mod block;
 mod blocking;
 pub(crate) mod direct;
 mod epilogue;
 mod integer;
 mod lhs;
+mod narrow;
 mod panels;
 mod tile;
 mod unpacked;
@@ -24,7 +26,7 @@ pub use lhs::{Lhs, Patches};
 pub use panels::{Format, Packed, Panels};
 pub use weight::WeightLayout;
 
-use crate::{FloatsMut, Matrix, MatrixMut, Pool};
+use crate::{FloatsMut, Matrix, MatrixMut, Pool, with_scratch};
 
 /// What the factors of a product are rounded to. Sums are always f32.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -96,6 +98,9 @@ pub struct Product<'a> {
     pub precision: Precision,
     /// What happens to each sum on its way out.
     pub epilogue: Epilogue<'a>,
+    /// The factors `[m, r]` and `[r, n]` of a second, shallow product, such as an adapter's. It is
+    /// added after the scale, while each tile is in the nearest cache.
+    pub low_rank: Option<(Matrix<'a>, Packed<'a>)>,
 }
 
 impl<'a> Product<'a> {
@@ -106,6 +111,7 @@ impl<'a> Product<'a> {
             b: b.into(),
             precision,
             epilogue: Epilogue::default(),
+            low_rank: None,
         }
     }
 
@@ -126,14 +132,45 @@ impl<'a> Product<'a> {
         if m == 0 || n == 0 {
             return;
         }
+        if let Some((a, b)) = self.low_rank {
+            assert_eq!((a.rows, a.columns, n), (m, b.depth, b.columns));
+            if !self.takes_low_rank(&b) {
+                return self.run_in_turn(pool, Product::new(a, b, self.precision), out);
+            }
+        }
         #[cfg(target_vendor = "apple")]
         if let Some(call) = accelerate::Call::new(self, &out) {
             return call.run(pool, out);
         }
-        match unpacked::Unpacked::new(self) {
-            Some(product) => product.run(pool, out),
-            None => blocking::run(self, pool, out),
+        if let Some(product) = unpacked::Unpacked::new(self) {
+            product.run(pool, out);
+        } else if let Some(product) = narrow::Narrow::new(self) {
+            product.run(pool, out);
+        } else {
+            blocking::run(self, pool, out);
         }
+    }
+
+    /// Whether the micro-kernels will run, and can add a term with this right factor.
+    fn takes_low_rank(&self, second: &Packed) -> bool {
+        let is_float = matches!(second.layout.format, Format::F32 | Format::Bf16);
+        let is_accelerated =
+            |b: &Packed| cfg!(target_vendor = "apple") && b.layout.format == Format::F32;
+        is_float && matches!(&self.b, Rhs::Packed(b) if !is_accelerated(b))
+    }
+
+    /// Computes the two terms one after the other.
+    fn run_in_turn(&self, pool: &Pool, low_rank: Product, out: MatrixMut) {
+        let (m, n) = (out.rows, out.columns);
+        with_scratch(m * n, |sums: &mut [f32]| {
+            let main = Self {
+                low_rank: None,
+                ..self.with(Epilogue::scaled(self.epilogue.scale, true))
+            };
+            low_rank.run(pool, MatrixMut::new(&mut *sums, m, n));
+            main.run(pool, MatrixMut::new(&mut *sums, m, n));
+            blocking::finish(pool, &self.epilogue, sums, out);
+        });
     }
 }
 

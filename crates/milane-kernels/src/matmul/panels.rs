@@ -288,6 +288,22 @@ impl Packed<'_> {
         )
     }
 
+    /// The bytes from one tile of `width` columns to the next.
+    pub(super) fn panel_bytes(&self, width: usize) -> usize {
+        let layout = &self.layout;
+        let steps = if layout.width == width {
+            layout.steps()
+        } else {
+            1
+        };
+        steps * width * layout.format.step_bytes()
+    }
+
+    /// Whether what it is a rectangle of has columns from its `column` on.
+    pub(super) fn goes_on_after(&self, column: usize) -> bool {
+        self.first_column + column < self.layout.columns
+    }
+
     /// The share to take off each column of `a`, in a format that asks for that.
     pub(super) fn damping(&self) -> &[f32] {
         damping_from(&self.bytes[self.layout.damping_bytes()], self.first_row)

@@ -3,9 +3,11 @@
 //! A *step* is the depth that one 32-bit word of `b` holds: one f32, or two bf16. Each step loads
 //! the panel's words, broadcasts a word from each row of `a`, and multiplies all pairs.
 
+use std::{ptr, slice};
+
 use super::{Format, Precision, integer};
 use crate::{
-    Isa,
+    Isa, bf16,
     simd::{self, Vector, dispatch},
 };
 
@@ -24,7 +26,7 @@ pub(super) fn lanes_and_columns(isa: Isa) -> (usize, usize) {
     }
 }
 
-/// Where one tile's operands are. It computes `out = scale · a·b + addend`.
+/// Where one tile's operands are. It computes `out = clamp(scale · a·b + addend + bias)`.
 pub(super) struct Tile<'a> {
     pub rows: usize,
     pub vectors: usize,
@@ -41,10 +43,138 @@ pub(super) struct Tile<'a> {
     pub ahead: *const u8,
     pub ahead_step: usize,
     pub scale: f32,
+    /// It points to bf16 if `adds_bf16`. The stride counts values.
     pub addend: *const f32,
     pub addend_stride: usize,
+    /// It points to bf16 if `is_bf16`. The stride counts values.
     pub out: *mut f32,
     pub out_stride: usize,
+    pub fetch: Fetch,
+    // Only kernels that [can end](Kernel::can_end) a product heed the rest.
+    pub is_bf16: bool,
+    pub adds_bf16: bool,
+    /// It may be null.
+    pub bias: *const f32,
+    pub clamp: Option<[f32; 2]>,
+}
+
+impl Tile<'_> {
+    /// A plain product of `steps`, with no operands yet.
+    #[inline(always)]
+    pub fn new(steps: usize, a_step: usize) -> Self {
+        let near = Lines::ZEROS.start;
+        Self {
+            rows: 0,
+            vectors: 0,
+            a: [near; ROWS],
+            taps: &[0],
+            tap_unit: 0,
+            steps,
+            a_step,
+            b: near,
+            b_step: 0,
+            ahead: near,
+            ahead_step: 0,
+            scale: 1.0,
+            addend: near.cast(),
+            addend_stride: 0,
+            out: ptr::null_mut(),
+            out_stride: 0,
+            fetch: Fetch {
+                period: 0,
+                a: [near; ROWS],
+                lines: [Lines::ZEROS; 2],
+            },
+            is_bf16: false,
+            adds_bf16: false,
+            bias: ptr::null(),
+            clamp: None,
+        }
+    }
+
+    /// Makes it add these f32 or bf16 values.
+    #[inline(always)]
+    pub fn add(&mut self, lines: Lines) {
+        (self.addend, self.adds_bf16) = (lines.start.cast(), lines.is_narrow());
+        self.addend_stride = lines.stride >> if lines.is_narrow() { 1 } else { 2 };
+    }
+}
+
+static ZEROS: [f32; MAX_COLUMNS] = [0.0; MAX_COLUMNS];
+
+/// Where evenly spaced rows of values lie.
+#[derive(Clone, Copy)]
+pub(super) struct Lines {
+    pub start: *const u8,
+    /// The bytes from one row to the next, and from one value to the next.
+    stride: usize,
+    size: usize,
+}
+
+impl Lines {
+    /// A tile of zeros, wherever it is taken from.
+    pub const ZEROS: Self = Self {
+        start: ZEROS.as_ptr().cast(),
+        stride: 0,
+        size: 0,
+    };
+
+    #[inline(always)]
+    pub fn new((start, size): (*const u8, usize), stride: usize) -> Self {
+        Self {
+            start,
+            stride: stride * size,
+            size,
+        }
+    }
+
+    /// Whether the values are narrower than f32.
+    #[inline(always)]
+    pub fn is_narrow(self) -> bool {
+        self.size == 2
+    }
+
+    #[inline(always)]
+    pub fn from(self, row: usize, column: usize) -> Self {
+        Self {
+            start: self
+                .start
+                .wrapping_add(row * self.stride + column * self.size),
+            ..self
+        }
+    }
+}
+
+/// Memory that a tile asks for between its steps. In one burst, the requests would stall it.
+pub(super) struct Fetch {
+    /// The steps from one turn to the next; 0 for no turns.
+    pub period: usize,
+    /// The rows of `a` that come next.
+    pub a: [*const u8; ROWS],
+    /// The tile's part of the output and of the residual. Each turn takes one row.
+    pub lines: [Lines; 2],
+}
+
+impl Fetch {
+    /// A turn for each cache line of a row of `a`, and for each row of the output.
+    pub fn period(steps: usize, a_step: usize) -> usize {
+        (64 / a_step).min(steps / ROWS).max(1)
+    }
+
+    /// Takes turn number `turn`, when the kernel is `along` bytes into its rows.
+    #[inline(always)]
+    pub fn ask<V: Vector, const N: usize>(&self, turn: usize, along: usize) {
+        for row in self.a {
+            simd::prefetch::<false>(row.wrapping_add(along));
+        }
+        if turn < ROWS {
+            for lines in self.lines {
+                for line in 0..(N * V::LANES).div_ceil(16) {
+                    simd::prefetch::<true>(lines.from(turn, 16 * line).start);
+                }
+            }
+        }
+    }
 }
 
 /// How a kernel wants the rows of `a`.
@@ -86,6 +216,21 @@ impl Kernel {
             format,
             run,
         }
+    }
+
+    /// A kernel that [can end](Self::can_end) another's sums, when it is given no steps.
+    pub fn for_endings() -> Self {
+        let precision = if Isa::current().has_bf16() {
+            Precision::Bf16
+        } else {
+            Precision::F32
+        };
+        Self::new(precision.format(), precision)
+    }
+
+    /// Whether it can add a bias, clamp, and store bf16. Others keep their totals in the output.
+    pub fn can_end(&self) -> bool {
+        self.row_type != RowType::Int8
     }
 
     /// The bytes of a row of `a` that one step reads.
@@ -265,32 +410,40 @@ unsafe fn multiply<V: Vector, D: Dot<V>, const R: usize, const N: usize>(tile: &
     let (mut b, mut ahead) = (tile.b, tile.ahead);
     // SAFETY: the caller vouches for `R` rows and `N` vectors of every operand, over these steps.
     unsafe {
+        let mut turn = 0;
         for &tap in tile.taps {
             let mut along = tap as usize * tile.tap_unit;
             let end = along + tile.steps * tile.a_step;
             while along != end {
-                simd::prefetch::<false>(ahead);
-                for part in 0..D::PARTS {
-                    let mut columns = [V::zero(); N];
-                    for n in 0..N {
-                        columns[n] = D::part(V::read(b.cast::<f32>().add(n * V::LANES)), part);
-                    }
-                    for r in 0..R {
-                        let a = V::splat(
-                            tile.a[r]
-                                .add(along)
-                                .cast::<f32>()
-                                .add(part)
-                                .read_unaligned(),
-                        );
+                let mut pause = end;
+                if tile.fetch.period > 0 {
+                    tile.fetch.ask::<V, N>(turn, along);
+                    (turn, pause) = (turn + 1, end.min(along + tile.fetch.period * tile.a_step));
+                }
+                while along != pause {
+                    simd::prefetch::<false>(ahead);
+                    for part in 0..D::PARTS {
+                        let mut columns = [V::zero(); N];
                         for n in 0..N {
-                            sums[r][n] = D::accumulate(sums[r][n], a, columns[n]);
+                            columns[n] = D::part(V::read(b.cast::<f32>().add(n * V::LANES)), part);
+                        }
+                        for r in 0..R {
+                            let a = V::splat(
+                                tile.a[r]
+                                    .add(along)
+                                    .cast::<f32>()
+                                    .add(part)
+                                    .read_unaligned(),
+                            );
+                            for n in 0..N {
+                                sums[r][n] = D::accumulate(sums[r][n], a, columns[n]);
+                            }
                         }
                     }
+                    along += tile.a_step;
+                    b = b.wrapping_add(tile.b_step);
+                    ahead = ahead.wrapping_add(tile.ahead_step);
                 }
-                along += tile.a_step;
-                b = b.wrapping_add(tile.b_step);
-                ahead = ahead.wrapping_add(tile.ahead_step);
             }
         }
         store(tile, &sums);
@@ -308,17 +461,64 @@ pub(super) unsafe fn store<V: Vector, const R: usize, const N: usize>(
         addend_stride,
         out,
         out_stride,
+        bias,
         ..
     } = *tile;
-    let scale = V::splat(tile.scale);
-    for r in 0..R {
-        for n in 0..N {
-            // SAFETY: the caller vouches for `R` rows and `N` vectors of both.
-            unsafe {
-                let addend = V::read(addend.add(r * addend_stride + n * V::LANES));
-                sums[r][n]
-                    .mul_add(scale, addend)
-                    .write(out.add(r * out_stride + n * V::LANES));
+    let (scale, mut sums) = (V::splat(tile.scale), *sums);
+    // SAFETY: the caller vouches for `R` rows and `N` vectors of each operand.
+    unsafe {
+        if tile.adds_bf16 {
+            for r in 0..R {
+                let row = slice::from_raw_parts(
+                    addend.cast::<bf16>().add(r * addend_stride),
+                    N * V::LANES,
+                );
+                for n in 0..N {
+                    sums[r][n] = sums[r][n].mul_add(scale, V::load_bf16(&row[n * V::LANES..]));
+                }
+            }
+        } else {
+            for r in 0..R {
+                for n in 0..N {
+                    sums[r][n] = sums[r][n]
+                        .mul_add(scale, V::read(addend.add(r * addend_stride + n * V::LANES)));
+                }
+            }
+        }
+        if !bias.is_null() {
+            for r in 0..R {
+                for n in 0..N {
+                    sums[r][n] = sums[r][n] + V::read(bias.add(n * V::LANES));
+                }
+            }
+        }
+        if let Some([min, max]) = tile.clamp {
+            for r in 0..R {
+                for n in 0..N {
+                    sums[r][n] = V::splat(max).min(V::splat(min).max(sums[r][n]));
+                }
+            }
+        }
+        if tile.is_bf16 {
+            for r in 0..R {
+                let row = out.cast::<bf16>().add(r * out_stride);
+                for n in 0..N / 2 {
+                    sums[r][2 * n]
+                        .concatenate_bf16(sums[r][2 * n + 1])
+                        .write(row.add(2 * n * V::LANES).cast());
+                }
+                if N % 2 == 1 {
+                    sums[r][N - 1].store_bf16(slice::from_raw_parts_mut(
+                        row.add((N - 1) * V::LANES),
+                        V::LANES,
+                    ));
+                }
+            }
+        } else {
+            for r in 0..R {
+                for n in 0..N {
+                    sums[r][n].write(out.add(r * out_stride + n * V::LANES));
+                }
             }
         }
     }

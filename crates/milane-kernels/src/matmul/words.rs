@@ -1,12 +1,22 @@
 //! Rewrites a matrix as rows of the 32-bit words that micro-kernels read.
 //!
 //! `a` is wanted with its depth along each row of words, and `b` with its depth across the rows.
-//! Either may be stored either way, so there is one copying loop and one transposing loop.
+//! Either may be stored either way, so one loop makes words, and another may then transpose them.
+
+use std::mem::MaybeUninit;
 
 use crate::{
     Floats, Matrix,
-    simd::{MAX_LANES, Vector, dispatch},
+    floats::{Stored, with_slice},
+    simd::{self, MAX_LANES, Vector, dispatch},
 };
+
+/// How many stored lines ahead a copy asks for memory.
+const LINES_AHEAD: usize = 32;
+/// The words that are transposed at a time, in the nearest cache.
+const BLOCK_ROWS: usize = 2 * MAX_LANES;
+const BLOCK_COLUMNS: usize = 8 * MAX_LANES;
+const BLOCK_STRIDE: usize = BLOCK_COLUMNS + MAX_LANES;
 
 /// What a word of the result holds.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -28,6 +38,28 @@ impl Word {
             same => same,
         }
     }
+
+    /// The rows and columns of values in a word.
+    #[inline(always)]
+    fn shape(self) -> (usize, usize) {
+        match self {
+            Self::F32 | Self::RoundedF32 => (1, 1),
+            Self::PairInRow => (1, 2),
+            Self::PairInColumn => (2, 1),
+        }
+    }
+
+    /// A vector of words, given a way to read the vector of values at a (row, column) from its corner.
+    #[inline(always)]
+    fn make<V: Vector>(self, is_bf16: bool, read: impl Fn(usize, usize) -> V) -> V {
+        match self {
+            Self::RoundedF32 if !is_bf16 => read(0, 0).round_to_bf16(),
+            Self::F32 | Self::RoundedF32 => read(0, 0),
+            Self::PairInRow => read(0, 0).concatenate_bf16(read(0, V::LANES)),
+            Self::PairInColumn if is_bf16 => read(0, 0).shift_right(16).or(read(1, 0)),
+            Self::PairInColumn => read(0, 0).interleave_bf16(read(1, 0)),
+        }
+    }
 }
 
 /// Writes `source` as rows of words, `stride` words apart, each padded with zeros to whole vectors.
@@ -35,156 +67,172 @@ impl Word {
 /// # Safety
 /// Those rows of `out` must be writable, and nobody else's.
 pub(super) unsafe fn write(source: Matrix, word: Word, out: *mut f32, stride: usize) {
-    let (stored, word) = if source.transposed {
-        (source.transposed(), word.transposed())
-    } else {
-        (source, word)
-    };
-    let target = Target {
-        out,
-        stride,
-        transposing: source.transposed,
-    };
     // SAFETY: the caller vouches for `out`.
-    dispatch!(bf16 V => unsafe {
-        match word {
-            Word::F32 => target.fill::<V, Singles<false>>(&stored),
-            Word::RoundedF32 => target.fill::<V, Singles<true>>(&stored),
-            Word::PairInRow => target.fill::<V, PairsInRow>(&stored),
-            Word::PairInColumn => target.fill::<V, PairsInColumn>(&stored),
+    unsafe {
+        if source.transposed {
+            return transpose(source.transposed(), word.transposed(), out, stride);
         }
-    });
-}
-
-/// Reads a matrix that is not transposed as a matrix of words.
-trait Reader {
-    /// The rows and columns of values in a word.
-    const SHAPE: (usize, usize);
-
-    /// The words from column `at` on, made of one or two lines of values; zeros past the end.
-    fn load<V: Vector>(lines: [Floats; 2], at: usize) -> V;
-
-    #[inline(always)]
-    fn lines<'a>(source: &Matrix<'a>, row: usize) -> [Floats<'a>; 2] {
-        let first = source.line(row * Self::SHAPE.0);
-        let paired = Self::SHAPE.0 == 2 && 2 * row + 1 < source.rows;
-        [
-            first,
-            if paired {
-                source.line(2 * row + 1)
-            } else {
-                first.slice(0..0)
-            },
-        ]
-    }
-}
-
-struct Singles<const ROUNDED: bool>;
-struct PairsInRow;
-struct PairsInColumn;
-
-impl<const ROUNDED: bool> Reader for Singles<ROUNDED> {
-    const SHAPE: (usize, usize) = (1, 1);
-
-    #[inline(always)]
-    fn load<V: Vector>([line, _]: [Floats; 2], at: usize) -> V {
-        let values = line.load::<V>(at);
-        if ROUNDED {
-            values.round_to_bf16()
+        let lines = if source.rows >= LINES_AHEAD / 2 {
+            LINES_AHEAD
         } else {
-            values
+            0
+        };
+        copy(&source, word, lines * source.stride, out, stride);
+    }
+}
+
+/// [`write`] for a matrix that is not transposed. It asks for the values `ahead` of those it reads.
+#[inline(never)]
+unsafe fn copy(source: &Matrix, word: Word, ahead: usize, out: *mut f32, stride: usize) {
+    // Each arm is a loop of its own, with no test of the word or the type inside.
+    // SAFETY: the caller vouches for `out`.
+    dispatch!(bf16 V => with_slice!(source.values, values => unsafe {
+        match word {
+            Word::F32 => copy_whole::<V, _>(values, source, Word::F32, ahead, out, stride),
+            Word::RoundedF32 => copy_whole::<V, _>(values, source, Word::RoundedF32, ahead, out, stride),
+            Word::PairInRow => copy_whole::<V, _>(values, source, Word::PairInRow, ahead, out, stride),
+            Word::PairInColumn => copy_whole::<V, _>(values, source, Word::PairInColumn, ahead, out, stride),
         }
+    }));
+    let (height, width) = word.shape();
+    if source.rows & (height - 1) != 0 || source.columns & (width * MAX_LANES - 1) != 0 {
+        // SAFETY: as above.
+        dispatch!(bf16 V => unsafe { copy_edges::<V>(source, word, out, stride) });
     }
 }
 
-impl Reader for PairsInRow {
-    const SHAPE: (usize, usize) = (1, 2);
-
-    #[inline(always)]
-    fn load<V: Vector>([line, _]: [Floats; 2], at: usize) -> V {
-        if let Floats::Bf16(values) = line
-            && let Some(pairs) = values.get(2 * at..2 * (at + V::LANES))
-        {
-            // SAFETY: the slice is as long as a vector.
-            return unsafe { V::read(pairs.as_ptr().cast()) };
-        }
-        line.load::<V>(2 * at)
-            .concatenate_bf16(line.load(2 * at + V::LANES))
-    }
-}
-
-impl Reader for PairsInColumn {
-    const SHAPE: (usize, usize) = (2, 1);
-
-    #[inline(always)]
-    fn load<V: Vector>([even, odd]: [Floats; 2], at: usize) -> V {
-        even.load::<V>(at).interleave_bf16(odd.load(at))
-    }
-}
-
-struct Target {
+/// Writes the vectors that need no padding. `values` are those of `source`.
+#[inline(always)]
+unsafe fn copy_whole<V: Vector, T: Stored>(
+    values: &[T],
+    source: &Matrix,
+    word: Word,
+    ahead: usize,
     out: *mut f32,
     stride: usize,
-    transposing: bool,
+) {
+    let ((height, width), line) = (word.shape(), source.stride);
+    let vectors = source.columns / (width * V::LANES);
+    for row in 0..source.rows / height {
+        for vector in 0..vectors {
+            let at = row * height * line + vector * width * V::LANES;
+            let later = values.as_ptr().wrapping_add(at + ahead);
+            simd::prefetch::<false>(later.cast());
+            if height * width == 2 {
+                simd::prefetch::<false>(
+                    later
+                        .wrapping_add(if height == 2 { line } else { V::LANES })
+                        .cast(),
+                );
+            }
+            // SAFETY: these values lie inside the matrix, and the caller vouches for `out`.
+            unsafe {
+                let words = if T::IS_BF16 && word == Word::PairInRow {
+                    V::read(values.as_ptr().add(at).cast())
+                } else {
+                    word.make(
+                        T::IS_BF16,
+                        #[inline(always)]
+                        |down, across| T::read::<V>(values, at + down * line + across),
+                    )
+                };
+                words.write(out.add(row * stride + vector * V::LANES));
+            }
+        }
+    }
 }
 
-impl Target {
-    #[inline(always)]
-    unsafe fn fill<V: Vector, R: Reader>(&self, source: &Matrix) {
-        let (rows, columns) = (
-            source.rows.div_ceil(R::SHAPE.0),
-            source.columns.div_ceil(R::SHAPE.1),
-        );
-        // SAFETY: the caller vouches for the rows of words, in whole vectors.
-        unsafe {
-            if self.transposing {
-                self.transpose::<V, R>(source, rows, columns);
+/// Writes the vectors that reach past the last row or the last column.
+#[inline(always)]
+unsafe fn copy_edges<V: Vector>(source: &Matrix, word: Word, out: *mut f32, stride: usize) {
+    let (height, width) = word.shape();
+    let (whole, all) = (
+        source.columns / (width * V::LANES),
+        source.columns.div_ceil(width * V::LANES),
+    );
+    for (row, top) in (0..source.rows).step_by(height).enumerate() {
+        let (last, is_whole) = (top + height - 1, top + height <= source.rows);
+        let lines = [
+            source.line(top),
+            if is_whole {
+                source.line(last)
             } else {
-                self.copy::<V, R>(source, rows, columns);
-            }
+                Floats::F32(&[])
+            },
+        ];
+        for vector in if is_whole { whole } else { 0 }..all {
+            let at = vector * width * V::LANES;
+            let words = word.make(
+                false,
+                #[inline(always)]
+                |down, across| lines[down].load::<V>(at + across),
+            );
+            // SAFETY: the caller vouches for `out`.
+            unsafe { words.write(out.add(row * stride + vector * V::LANES)) };
         }
     }
+}
 
-    #[inline(always)]
-    unsafe fn copy<V: Vector, R: Reader>(&self, source: &Matrix, rows: usize, columns: usize) {
-        let Self { out, stride, .. } = *self;
-        for row in 0..rows {
-            let lines = R::lines(source, row);
-            for at in (0..columns).step_by(V::LANES) {
-                // SAFETY: see `fill`.
-                unsafe { R::load::<V>(lines, at).write(out.add(row * stride + at)) };
-            }
-        }
-    }
+#[repr(align(64))]
+struct Block(MaybeUninit<[f32; BLOCK_ROWS * BLOCK_STRIDE]>);
 
-    /// Copies a strip of `LANES` rows at a time into the nearest cache, then transposes its squares.
-    #[inline(always)]
-    unsafe fn transpose<V: Vector, R: Reader>(&self, source: &Matrix, rows: usize, columns: usize) {
-        const SQUARES: usize = 8;
-        let Self { out, stride, .. } = *self;
-        let mut strip = [[V::zero(); MAX_LANES]; SQUARES];
-        for first_row in (0..rows).step_by(V::LANES) {
-            for first in (0..columns).step_by(SQUARES * V::LANES) {
-                let squares = &mut strip[..(columns - first).div_ceil(V::LANES).min(SQUARES)];
-                for lane in 0..V::LANES {
-                    let row = first_row + lane;
-                    let lines = if row < rows {
-                        R::lines(source, row)
-                    } else {
-                        [Floats::F32(&[]); 2]
-                    };
-                    for (index, square) in squares.iter_mut().enumerate() {
-                        square[lane] = R::load(lines, first + index * V::LANES);
-                    }
+/// Writes the transpose of the words of `source`, which is not transposed itself.
+unsafe fn transpose(source: Matrix, word: Word, out: *mut f32, stride: usize) {
+    let (mut block, (height, width)) = (Block(MaybeUninit::uninit()), word.shape());
+    let (block, tall, wide) = (
+        block.0.as_mut_ptr().cast::<f32>(),
+        BLOCK_ROWS * height,
+        BLOCK_COLUMNS * width,
+    );
+    for (down, top) in (0..source.rows).step_by(tall).enumerate() {
+        for (across, left) in (0..source.columns).step_by(wide).enumerate() {
+            let part = source.block(
+                top..source.rows.min(top + tall),
+                left..source.columns.min(left + wide),
+            );
+            let ahead = if left + wide < source.columns {
+                wide
+            } else {
+                (tall * source.stride).saturating_sub(left)
+            };
+            let (rows, columns) = (part.rows.div_ceil(height), part.columns.div_ceil(width));
+            // SAFETY: `block` has room for the part's words, and the caller vouches for `out`.
+            unsafe {
+                copy(&part, word, ahead, block, BLOCK_STRIDE);
+                for row in rows..rows.next_multiple_of(MAX_LANES) {
+                    block
+                        .add(row * BLOCK_STRIDE)
+                        .write_bytes(0, columns.next_multiple_of(MAX_LANES));
                 }
-                for (index, square) in squares.iter().enumerate() {
-                    let (column, mut square) = (first + index * V::LANES, *square);
-                    V::transpose(&mut square);
-                    for (lane, words) in square[..V::LANES].iter().enumerate() {
-                        if column + lane < columns {
-                            // SAFETY: see `fill`.
-                            unsafe { words.write(out.add((column + lane) * stride + first_row)) };
-                        }
+                let out = out.add(across * BLOCK_COLUMNS * stride + down * BLOCK_ROWS);
+                dispatch!(V => turn::<V>(block, rows, columns, out, stride));
+            }
+        }
+    }
+}
+
+/// Transposes a [`Block`] whose squares are all written.
+#[allow(clippy::needless_range_loop)]
+#[inline(always)]
+unsafe fn turn<V: Vector>(
+    block: *const f32,
+    rows: usize,
+    columns: usize,
+    out: *mut f32,
+    stride: usize,
+) {
+    for column in (0..columns).step_by(V::LANES) {
+        for row in (0..rows).step_by(V::LANES) {
+            let mut square = [V::zero(); MAX_LANES];
+            // SAFETY: the caller vouches for both.
+            unsafe {
+                for lane in 0..V::LANES {
+                    square[lane] = V::read(block.add((row + lane) * BLOCK_STRIDE + column));
+                }
+                V::transpose(&mut square);
+                for lane in 0..V::LANES {
+                    if column + lane < columns {
+                        square[lane].write(out.add((column + lane) * stride + row));
                     }
                 }
             }

@@ -94,6 +94,14 @@ impl<const BF16: bool> Vector for Avx512<BF16> {
             let halves = _mm256_loadu_si256(from[..16].as_ptr().cast());
             Self::from_bits(_mm512_cvtepu16_epi32(halves)).shift_left(16)
         }
+        fn load_some_bf16(from: &[bf16]) -> Self {
+            let halves = _mm256_maskz_loadu_epi16(first_lanes(from.len().min(15)), from.as_ptr().cast());
+            Self::from_bits(_mm512_cvtepu16_epi32(halves)).shift_left(16)
+        }
+        fn store_some_bf16(self, to: &mut [bf16]) {
+            let halves = _mm512_castsi512_si256(self.concatenate_bf16(self).bits());
+            _mm256_mask_storeu_epi16(to.as_mut_ptr().cast(), first_lanes(to.len().min(15)), halves);
+        }
         fn load_f16(from: &[f16]) -> Self {
             Self(_mm512_cvtph_ps(_mm256_loadu_si256(from[..16].as_ptr().cast())))
         }

@@ -233,6 +233,22 @@ pub trait Vector:
         self.round_to_bf16().store_upper_halves(to);
     }
 
+    /// Fewer than `LANES` values, widened, and then zeros.
+    #[inline(always)]
+    fn load_some_bf16(from: &[bf16]) -> Self {
+        let mut lanes = [bf16::ZERO; MAX_LANES];
+        lanes[..from.len()].copy_from_slice(from);
+        Self::load_bf16(&lanes)
+    }
+
+    /// Rounds to nearest even into fewer than `LANES` values.
+    #[inline(always)]
+    fn store_some_bf16(self, to: &mut [bf16]) {
+        let mut lanes = [bf16::ZERO; MAX_LANES];
+        self.store_bf16(&mut lanes);
+        to.copy_from_slice(&lanes[..to.len()]);
+    }
+
     /// In each lane, the bits of two bf16 values: this lane, rounded, and then `odd`'s.
     #[inline(always)]
     fn interleave_bf16(self, odd: Self) -> Self {

@@ -153,10 +153,27 @@ fn check_random_product(pool: &Pool, rng: &mut Rng, (m, k, n): (usize, usize, us
     };
     println!("{m}×{k}×{n} {precision:?} {format:?} {transpose_a} {transpose_b} {prepacked}");
     let target = MatrixMut::strided(out.stored.floats_mut(), m, n, out.stride);
-    Product::new(a.matrix(), rhs, precision)
-        .with(epilogue)
-        .run(pool, target);
+    let rank = if rng.u8(..3) == 0 {
+        rng.usize(1..12)
+    } else {
+        0
+    };
+    let (narrow, wide) = (
+        Operand::new(rng, (m, rank), false),
+        Operand::new(rng, (rank, n), true),
+    );
+    let wide_layout = Panels::new(precision.format(), rank, n);
+    let mut wide_bytes = Aligned::zeroed(wide_layout.bytes());
+    wide_layout.pack(pool, wide.matrix(), &mut wide_bytes);
+    let low_rank = (rank > 0).then(|| (narrow.matrix(), wide_layout.view(&wide_bytes)));
+    Product {
+        low_rank,
+        ..Product::new(a.matrix(), rhs, precision).with(epilogue)
+    }
+    .run(pool, target);
 
+    let rounds = precision == Precision::Bf16;
+    let low_rank = naive(&narrow.dense(rounds), &wide.dense(rounds), (m, rank, n));
     let sums = naive(
         &a.dense(precision == Precision::Bf16),
         &b.dense(format == Format::Bf16),
@@ -167,10 +184,10 @@ fn check_random_product(pool: &Pool, rng: &mut Rng, (m, k, n): (usize, usize, us
         let bias = epilogue.bias.map_or(0.0, |bias| bias[i % n]);
         expected[i / n * out.stride + i % n] = activate(
             activation,
-            0.5 * sum + f64::from(bias) + f64::from(added[i]),
+            0.5 * sum + low_rank[i] + f64::from(bias) + f64::from(added[i]),
         );
     }
-    out.stored.assert_close(&expected, tolerance(k));
+    out.stored.assert_close(&expected, tolerance(k + rank));
 }
 
 #[test]
@@ -189,6 +206,7 @@ fn products_cut_into_blocks_and_tasks() {
         (50, 130, 200),
         (7, 3300, 33),
         (400, 40, 8),
+        (270, 300, 9),
         (1, 300, 1100),
         (300, 9, 230),
         (2, 6500, 70),

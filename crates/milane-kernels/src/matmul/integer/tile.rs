@@ -105,7 +105,10 @@ impl<V: Vector, D: Dot<V = V>, const PARTS: usize> Multiply<V> for Blocks<D, PAR
                 tile.a[0].cast::<f32>(),
                 tile.a[R.min(2) - 1].offset_from_unsigned(tile.a[0]) / 4,
             );
-            for _ in 0..tile.steps {
+            for step in 0..tile.steps {
+                if R > STREAMING_ROWS && tile.fetch.period > 0 {
+                    tile.fetch.ask::<V, N>(step, step * tile.a_step);
+                }
                 let mut sums = [[V::zero(); N]; R];
                 if D::BIAS != 0 {
                     for r in 0..R {
