@@ -55,10 +55,25 @@ impl Executable {
         &self.graph
     }
 
-    /// A new tensor that fits `port`, at any size of its named dimensions.
+    /// A new tensor that fits `port`, at any size of its named dimensions. The port may be from
+    /// [`Self::graph`], or from the graph that this was built from.
     pub fn tensor_for(&self, port: &Port) -> Result<Tensor> {
+        let graph = &self.graph;
+        // Rewrites number the values anew, but keep the names.
+        let ports = || {
+            graph
+                .outputs()
+                .iter()
+                .chain(graph.states())
+                .chain(graph.inputs())
+        };
+        let own = ports()
+            .find(|own| *own == port)
+            .or_else(|| ports().find(|own| own.name == port.name));
+        let own =
+            own.ok_or_else(|| Error::Type(format!("the graph has no port {:?}", port.name)))?;
         self.context
-            .tensor_as(self.graph.ty(port.value).clone(), port.role)
+            .tensor_as(graph.ty(own.value).clone(), own.role)
     }
 
     /// Runs the graph, with a tensor for each port in order. An output with named dimensions is

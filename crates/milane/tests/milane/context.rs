@@ -196,6 +196,26 @@ fn one_operand_may_have_two_names_and_one_may_be_an_inputs() -> Result<()> {
 }
 
 #[test]
+fn a_port_of_the_graph_as_it_was_built_gets_a_tensor_that_fits() -> Result<()> {
+    let builder = Builder::new();
+    let folded = (builder.scalar(DataType::F32, 2.0)?.exp()? + 1.0)?;
+    let graph = builder.build([(
+        "y",
+        (builder.input("x", Type::f32([3]))? * folded)?.cast(DataType::I32)?,
+    )])?;
+    let executable = cpu().build(&graph)?;
+    assert_eq!(
+        executable.tensor_for(&graph.inputs()[0])?.ty(),
+        Type::f32([3])
+    );
+    assert_eq!(
+        executable.tensor_for(&graph.outputs()[0])?.ty(),
+        Type::i32([3])
+    );
+    Ok(())
+}
+
+#[test]
 fn a_profile_counts_the_calls_between_its_start_and_its_finish() -> Result<()> {
     let context = cpu();
     let (executable, [a, b, y]) = add_then_relu(&context)?;
