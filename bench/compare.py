@@ -10,12 +10,14 @@ import sys
 import tempfile
 from pathlib import Path
 
+import generation
 import tokenizing
 import training
 from harness import ROOT, Bench, Table, section, with_section
 
 TABLES: list[Table] = [
     *training.TABLES,
+    *generation.TABLES,
     *tokenizing.TABLES,
 ]
 PAGE = ROOT / "docs/performance.md"
