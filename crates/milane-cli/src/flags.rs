@@ -3,10 +3,12 @@
 use std::path::PathBuf;
 
 use clap::builder::{NonEmptyStringValueParser, PossibleValuesParser, TypedValueParser};
+use milane::Device;
 use milane_llm::chat::ChatOptions;
 use milane_llm::generate::{Generator, Request, Sampling};
 use milane_llm::{Loading, Quantization, Source};
 
+use crate::shared::choice;
 use crate::{Result, Shared};
 
 /// A trained model to run.
@@ -47,10 +49,26 @@ impl ModelFlags {
         };
         Ok((Source::open(&self.model, self.adapter.as_deref())?, loading))
     }
+}
 
+/// A model that generates.
+#[derive(clap::Args)]
+pub struct GeneratorFlags {
+    #[command(flatten)]
+    model: ModelFlags,
+    /// Read prompts on this device, into a cache that it shares with --device
+    #[arg(long, value_name = "DEVICE", value_parser = choice::<Device>())]
+    prefill_device: Option<Device>,
+}
+
+impl GeneratorFlags {
     pub fn generator(&self, shared: &Shared) -> Result<Generator> {
-        let (source, loading) = self.open(shared)?;
-        Ok(Generator::new(&source, &loading)?)
+        let (source, loading) = self.model.open(shared)?;
+        let mut generator = Generator::new(&source, &loading)?;
+        if let Some(device) = self.prefill_device {
+            generator.prefill_on(&source, device)?;
+        }
+        Ok(generator)
     }
 }
 

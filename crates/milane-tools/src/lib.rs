@@ -7,3 +7,5 @@ pub mod npz;
 pub mod run;
 
 pub use graph_file::GraphFile;
+pub mod convert;
+pub mod doctor;

@@ -4,7 +4,10 @@ use std::fmt;
 use std::path::Path;
 use std::time::Instant;
 
-use milane::{Array, Check, Context, Device, Explanation, Result};
+use milane::{
+    Array, Check, ComputeUnits, Context, CoreMl, CoreMlLoad, CoreMlStatistics, Device, Error,
+    Explanation, Options, Result,
+};
 use serde::Serialize;
 
 use crate::{GraphFile, npz};
@@ -45,6 +48,81 @@ pub struct Report {
     /// How the device compares with the CPU.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub check: Option<Check>,
+    /// How Core ML loaded each model, if it is the device.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub coreml_loads: Vec<CoreMlLoad>,
+    /// What its backend allocated, bound and copied.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub coreml_statistics: Option<CoreMlStatistics>,
+}
+
+/// The same run with each choice of Core ML's processors.
+#[derive(Debug, Serialize)]
+pub struct Sweep {
+    /// Every attempt, in order.
+    pub attempts: Vec<Attempt>,
+}
+
+/// A run with one choice of processors.
+#[derive(Debug, Serialize)]
+pub struct Attempt {
+    /// The choice.
+    pub units: ComputeUnits,
+    /// What the run gave, if it worked.
+    #[serde(flatten)]
+    pub report: Option<Report>,
+    /// Why it did not, otherwise.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
+}
+
+/// Runs the graph with each choice of processors. Only a failure of Core ML is an attempt's own;
+/// any other would be the same for all, and ends the sweep.
+pub fn sweep(options: &Options, request: Request<'_>) -> Result<Sweep> {
+    let attempt = |units| {
+        let mut options = options.clone();
+        options.coreml.units = Some(units);
+        match run(&Context::new(options)?, request) {
+            Ok(report) => Ok(Attempt {
+                units,
+                report: Some(report),
+                error: None,
+            }),
+            Err(Error::Operation(error)) => Ok(Attempt {
+                units,
+                report: None,
+                error: Some(error),
+            }),
+            Err(other) => Err(other),
+        }
+    };
+    Ok(Sweep {
+        attempts: ComputeUnits::ALL
+            .into_iter()
+            .map(attempt)
+            .collect::<Result<_>>()?,
+    })
+}
+
+impl fmt::Display for Sweep {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let text = |Attempt {
+                        units,
+                        report,
+                        error,
+                    }: &Attempt| match report {
+            Some(report) => report.to_string(),
+            None => format!("{units} failed: {}", error.as_deref().unwrap_or_default()),
+        };
+        f.write_str(
+            &self
+                .attempts
+                .iter()
+                .map(text)
+                .collect::<Vec<_>>()
+                .join("\n\n"),
+        )
+    }
 }
 
 fn milliseconds(since: Instant) -> f64 {
@@ -102,6 +180,8 @@ pub fn run(context: &Context, request: Request<'_>) -> Result<Report> {
     let shapes: Vec<_> = inputs.iter().map(|tensor| tensor.shape()).collect();
     let shapes: Vec<_> = shapes.iter().map(Vec::as_slice).collect();
     Ok(Report {
+        coreml_loads: context.coreml().map(CoreMl::loads).unwrap_or_default(),
+        coreml_statistics: context.coreml().map(CoreMl::statistics),
         device: context.description().to_owned(),
         simulated: matches!(context.options().device, Device::AneSim | Device::CoremlSim),
         load_ms,
@@ -124,6 +204,12 @@ impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if let Some(explanation) = &self.explain {
             writeln!(f, "{explanation}")?;
+        }
+        for load in &self.coreml_loads {
+            writeln!(f, "{load}")?;
+            load.placement
+                .iter()
+                .try_for_each(|forecast| writeln!(f, "    {forecast}"))?;
         }
         if let Some(check) = &self.check {
             writeln!(f, "{check}")?;

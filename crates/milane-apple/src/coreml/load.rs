@@ -244,8 +244,8 @@ impl<'a> Loader<'a> {
 impl fmt::Display for Route {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
-            Route::Cached => "from the cache",
-            Route::Compiled => "compiled into the cache",
+            Route::Cached => "compiled earlier",
+            Route::Compiled => "newly compiled",
             Route::Temporary => "from a temporary file",
             Route::Memory => "from memory",
         })
@@ -266,6 +266,9 @@ impl fmt::Display for Diagnostics {
             "Core ML{simulated}: loaded for {}, {}",
             self.units, self.route
         )?;
+        if let Some(path) = &self.path {
+            write!(f, " ({})", path.display())?;
+        }
         if self.units != self.requested {
             write!(f, ", though {} was asked for", self.requested)?;
         }

@@ -8,7 +8,7 @@ use rustyline::error::ReadlineError;
 use rustyline::{Behavior, Config, DefaultEditor};
 use serde_json::json;
 
-use crate::flags::{ChatFlags, ModelFlags, SamplingFlags};
+use crate::flags::{ChatFlags, GeneratorFlags, SamplingFlags};
 use crate::{Result, Shared, interrupt, output};
 
 const HELP: &str = "/reset starts again, Ctrl-C cuts an answer short, and /quit or Ctrl-D leaves.";
@@ -18,7 +18,7 @@ const HELP: &str = "/reset starts again, Ctrl-C cuts an answer short, and /quit 
 #[command(after_help = "Example:\n  milane chat --model HuggingFaceTB/SmolLM2-135M-Instruct")]
 pub struct Args {
     #[command(flatten)]
-    model: ModelFlags,
+    model: GeneratorFlags,
     #[command(flatten)]
     chat: ChatFlags,
     #[command(flatten)]

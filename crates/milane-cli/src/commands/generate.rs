@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use milane_llm::generate::{Request, read_prompt};
 
-use crate::flags::{ChatFlags, ModelFlags, SamplingFlags};
+use crate::flags::{ChatFlags, GeneratorFlags, SamplingFlags};
 use crate::{Result, Shared, output};
 
 const EXAMPLES: &str = "Examples:
@@ -18,7 +18,7 @@ const EXAMPLES: &str = "Examples:
 #[command(after_help = EXAMPLES)]
 pub struct Args {
     #[command(flatten)]
-    model: ModelFlags,
+    model: GeneratorFlags,
     /// The text to continue or answer; `-` reads standard input
     #[arg(
         long,

@@ -4,6 +4,8 @@ mod chat;
 mod completions;
 mod conformance;
 mod data;
+mod convert;
+mod doctor;
 mod eval;
 mod export;
 mod generate;
@@ -22,11 +24,16 @@ pub enum Command {
     Run(run::Args),
     Export(export::Args),
     Data(data::Args),
+    Convert(convert::Args),
+    Doctor(doctor::Args),
     Completions(completions::Args),
 }
 
 impl Command {
     pub fn run(self, shared: &Shared) -> Result {
+        if !matches!(self, Self::Doctor(_)) {
+            doctor::probe_if_new(shared)?;
+        }
         match self {
             Self::Train(args) => train::run(*args, shared),
             Self::Generate(args) => generate::run(args, shared),
@@ -36,6 +43,8 @@ impl Command {
             Self::Run(args) => run::run(args, shared),
             Self::Export(args) => export::run(args, shared),
             Self::Data(args) => data::run(args, shared),
+            Self::Convert(args) => convert::run(args, shared),
+            Self::Doctor(args) => doctor::run(args, shared),
             Self::Completions(args) => completions::run(args, shared),
         }
     }

@@ -3,10 +3,12 @@
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
-use milane::Context;
-use milane_tools::run::Request;
+use milane::{Context, CoreMlOptions, Device, Options};
+use milane_tools::run::{self, Report, Request};
 
 use crate::{Result, Shared};
+
+const EACH: &str = "each";
 
 /// Run an ONNX model or a milane graph
 #[derive(clap::Args)]
@@ -31,6 +33,18 @@ pub struct Args {
     /// Compare the device with the CPU, and name the first op that differs
     #[arg(long)]
     check: bool,
+    /// The processors that Core ML may use; `each` tries every choice in turn [default: gpu]
+    #[arg(long, value_parser = ["cpu", "gpu", "ane", "all", EACH])]
+    compute_units: Option<String>,
+    /// Keep Core ML's compiled models in this folder, and reuse those that are there
+    #[arg(long, value_name = "DIR")]
+    compiled: Option<PathBuf>,
+    /// Do not offer Core ML the output tensors to write into
+    #[arg(long)]
+    no_backings: bool,
+    /// Copy tensors to and from Core ML at each run
+    #[arg(long)]
+    no_reuse: bool,
 }
 
 pub fn run(args: Args, shared: &Shared) -> Result {
@@ -55,9 +69,59 @@ pub fn run(args: Args, shared: &Shared) -> Result {
         explain: args.explain,
         check: args.check,
     };
-    let report = milane_tools::run::run(&Context::new(shared.hardware().options())?, request)?;
+    let options = options(&args, shared)?;
+    if args.compute_units.as_deref() == Some(EACH) {
+        let sweep = run::sweep(&options, request)?;
+        shared.report(&sweep, &sweep)?;
+        let mut reports = sweep
+            .attempts
+            .iter()
+            .flat_map(|attempt| &attempt.report)
+            .peekable();
+        reports
+            .peek()
+            .ok_or("Core ML failed with every choice of processors")?;
+        return reports.try_for_each(verdict);
+    }
+    let report = run::run(&Context::new(options)?, request)?;
     shared.report(&report, &report)?;
-    match report.check {
+    verdict(&report)
+}
+
+/// A flag that only Core ML has also chooses it as the device.
+fn options(args: &Args, shared: &Shared) -> Result<Options> {
+    let mut options = shared.hardware().options();
+    if args.compute_units.is_some() || args.compiled.is_some() || args.no_backings || args.no_reuse
+    {
+        options.device = match options.device {
+            Device::Auto | Device::Coreml => Device::Coreml,
+            Device::CoremlSim => Device::CoremlSim,
+            other => {
+                return Err(format!(
+                    "Core ML's flags need --device coreml or coreml-sim, not {other}"
+                )
+                .into());
+            }
+        };
+    }
+    options.coreml = CoreMlOptions {
+        units: args
+            .compute_units
+            .as_deref()
+            .filter(|&units| units != EACH)
+            .map(str::parse)
+            .transpose()?,
+        compiled: args.compiled.clone(),
+        placement: args.explain,
+        backings: !args.no_backings,
+        reuse: !args.no_reuse,
+        ..options.coreml
+    };
+    Ok(options)
+}
+
+fn verdict(report: &Report) -> Result {
+    match &report.check {
         Some(check) if !check.passed => Err("the device's results differ from the CPU's".into()),
         _ => Ok(()),
     }

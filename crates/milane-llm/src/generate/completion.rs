@@ -4,6 +4,7 @@ use std::fmt;
 use std::path::Path;
 use std::time::Duration;
 
+use milane::{Context, CoreMl, CoreMlStatistics, Counters};
 use serde::Serialize;
 
 use super::Sampling;
@@ -97,9 +98,39 @@ pub struct Completion {
     pub decode_tokens: usize,
     /// The time that those took.
     pub decode_ms: f64,
+    /// The totals so far of the device that decodes, then of any that reads prompts. The CPU has none.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub devices: Vec<DeviceUse>,
     /// If asked for, the logits that each token was chosen from.
     #[serde(skip)]
     pub logits: Vec<Vec<f32>>,
+}
+
+/// What one of Apple's devices has done since the model was loaded.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct DeviceUse {
+    /// The device, in words.
+    pub device: String,
+    /// Its dispatches, compiles and traffic.
+    #[serde(flatten)]
+    pub counters: Counters,
+    /// Core ML's own counts.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub coreml: Option<CoreMlStatistics>,
+}
+
+impl DeviceUse {
+    pub(super) fn of(context: &Context) -> Option<Self> {
+        let (device, coreml) = (
+            context.description().into(),
+            context.coreml().map(CoreMl::statistics),
+        );
+        Some(Self {
+            device,
+            counters: context.counters()?,
+            coreml,
+        })
+    }
 }
 
 impl Completion {

@@ -9,6 +9,8 @@ const FIRST_SLOTS: usize = 256;
 
 pub(super) struct Decoder {
     runner: Runner,
+    /// Reads prompts on another device, into the same cache.
+    prefill: Option<Runner>,
     /// The tokens whose keys and values are in the cache.
     cached: Vec<u32>,
     slots: usize,
@@ -20,6 +22,7 @@ impl Decoder {
         let logits = vec![0.0; runner.config().vocab];
         Self {
             runner,
+            prefill: None,
             cached: Vec::new(),
             slots: 0,
             logits,
@@ -28,6 +31,16 @@ impl Decoder {
 
     pub fn runner(&self) -> &Runner {
         &self.runner
+    }
+
+    /// The runner that decodes, then any that reads prompts.
+    pub fn runners(&self) -> impl Iterator<Item = &Runner> {
+        [&self.runner].into_iter().chain(&self.prefill)
+    }
+
+    /// From now on `prefill` reads prompts. The cache starts again.
+    pub fn prefill_with(&mut self, prefill: Runner) {
+        (self.prefill, self.cached, self.slots) = (Some(prefill), Vec::new(), 0);
     }
 
     /// How many of these tokens need not be computed again. The last always is, for its logits.
@@ -47,12 +60,17 @@ impl Decoder {
         let (start, new) = (self.cached.len(), &ids[self.cached.len()..]);
         self.reserve(start + self.runner.slots_for(new.len()))?;
         let chunk = &new[..new.len().min(self.runner.chunk())];
-        self.runner.read(chunk, start, self.slots)?;
+        let reader = self
+            .prefill
+            .as_mut()
+            .filter(|_| new.len() > 1)
+            .unwrap_or(&mut self.runner);
+        reader.read(chunk, start, self.slots)?;
         self.cached.extend(chunk);
         if chunk.len() < new.len() {
             return Ok(None);
         }
-        self.runner.logits(&mut self.logits)?;
+        reader.logits(&mut self.logits)?;
         Ok(Some(&mut self.logits))
     }
 
@@ -69,6 +87,9 @@ impl Decoder {
         let cached = std::mem::take(&mut self.cached);
         self.slots = 0;
         self.runner.make_cache(slots, !cached.is_empty())?;
+        if let Some(prefill) = &mut self.prefill {
+            prefill.share_cache(&mut self.runner, slots)?;
+        }
         (self.cached, self.slots) = (cached, slots);
         Ok(())
     }

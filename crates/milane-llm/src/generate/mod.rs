@@ -30,10 +30,10 @@ use std::path::Path;
 use std::time::Instant;
 use std::{panic, thread};
 
-use milane::Context;
+use milane::{Context, Device, Options};
 
 pub use chat::Chat;
-pub use completion::{Completion, Finish, Limit, Request};
+pub use completion::{Completion, DeviceUse, Finish, Limit, Request};
 use decoder::Decoder;
 pub(crate) use runner::Runner;
 use sampling::Sampler;
@@ -109,6 +109,28 @@ impl Generator {
             tokenizer,
             decoder: Decoder::new(runner),
         })
+    }
+
+    /// Reads prompts on `device` from now on, and decodes where it does now. Each must be Core ML
+    /// or the Neural Engine, real or simulated: they share the cache's memory, with no copy.
+    /// `source` is the one that the generator was made from.
+    pub fn prefill_on(&mut self, source: &Source, device: Device) -> Result<()> {
+        let (runner, own) = (self.decoder.runner(), self.context().options());
+        if [device, own.device]
+            .iter()
+            .any(|it| matches!(it, Device::Auto | Device::Cpu))
+        {
+            let own = own.device;
+            return Err(Error::Invalid(format!(
+                "only Core ML and the Neural Engine can share a cache, not {device} and {own}; try --prefill-device coreml --device ane"
+            )));
+        }
+        let context = Context::new(Options {
+            device,
+            ..own.clone()
+        })?;
+        self.decoder.prefill_with(runner.beside(&context, source)?);
+        Ok(())
     }
 
     /// The device that it runs on.
@@ -220,6 +242,11 @@ impl Generator {
             ids: ids.split_off(prompt.len()),
             prompt_ids: ids,
             finish_reason,
+            devices: self
+                .decoder
+                .runners()
+                .filter_map(|it| DeviceUse::of(it.context()))
+                .collect(),
             limit: (finish_reason == Finish::Length).then_some(limit),
             ..done
         })

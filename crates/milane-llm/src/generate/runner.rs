@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
-use milane::{Array, Context, Role};
+use milane::{Array, Context, Role, Type};
 
 use super::graphs::{Block, Graphs, LAST, LOGITS};
 use crate::config::Config;
@@ -12,6 +12,7 @@ use crate::model::{
     Call, Constants, Model, Program, Rotary, Slot, Staging, Tensors, Values, Window, in_layer,
     layer_port, master_name, port,
 };
+use crate::source::Source;
 use crate::{hardware, memory};
 
 /// The most tokens of a prompt in one dispatch.
@@ -63,6 +64,17 @@ impl Runner {
             body: Vec::new(),
             head: None,
         }
+    }
+
+    /// The same joined model on another device.
+    pub fn beside(&self, context: &Context, source: &Source) -> Result<Self> {
+        let mut tensors = Tensors::new(context);
+        self.staging
+            .load_table(&Values::new(&self.model, source), &mut tensors)?;
+        Ok(Self {
+            constants: self.constants.clone(),
+            ..Self::over(&self.model, self.staging, tensors)
+        })
     }
 
     pub fn config(&self) -> &Config {
@@ -155,6 +167,19 @@ impl Runner {
             values.resize(elements, 0.0);
             self.tensors
                 .add_variable(&name, &Array::new(&shape, values)?, Role::Cache)?;
+        }
+        Ok(())
+    }
+
+    /// Makes the cache of `owner`, which has `slots`, this runner's too, with no copy.
+    pub fn share_cache(&mut self, owner: &mut Self, slots: usize) -> Result<()> {
+        self.programs.clear();
+        self.unbind();
+        let config = &self.model.config;
+        let ty = Type::f32([1, slots, config.kv_heads, config.head_dim]);
+        for name in cache_names(config.layers) {
+            self.tensors
+                .add_shared(&name, &owner.tensors.fit(name.clone(), &ty, Role::Cache)?)?;
         }
         Ok(())
     }

@@ -93,6 +93,13 @@ impl Tensors {
         Ok(())
     }
 
+    /// Adds a tensor over the memory of one from another context.
+    pub fn add_shared(&mut self, name: &str, tensor: &Tensor) -> Result<()> {
+        self.named
+            .insert(name.to_owned(), self.context.share(tensor)?);
+        Ok(())
+    }
+
     /// Binds each port to the tensor that `name_of` names. One that does not exist yet starts at
     /// zero. One of another shape is resized or replaced, which spoils the calls bound before.
     pub fn bind(&mut self, program: &Program, name_of: impl Fn(&str) -> String) -> Result<Call> {
@@ -114,7 +121,8 @@ impl Tensors {
         })
     }
 
-    fn fit(&mut self, name: String, ty: &Type, role: Role) -> Result<Tensor> {
+    /// The tensor called `name`, which is made or resized if need be.
+    pub fn fit(&mut self, name: String, ty: &Type, role: Role) -> Result<Tensor> {
         let shape = ty.sizes();
         let fits = |old: &Tensor| old.shape() == shape || old.resize(&shape).is_ok();
         let tensor = match self.named.remove(&name).filter(fits) {

@@ -30,7 +30,7 @@ use milane_mil::{Function, Package, Program};
 
 pub use self::report::{Comparison, Feature, Miss, OutputError, Signature};
 pub use self::sizes::Choices;
-use crate::{Context, DataType, Error, Graph, Precision, Result, Role};
+use crate::{Context, DataType, Error, Graph, Precision, Result, Role, Sizes};
 
 /// The most ops that a refusal lists.
 const MAX_REFUSALS: usize = 10;
@@ -64,15 +64,23 @@ impl Conversion {
         sizes: &Choices,
         precision: Precision,
     ) -> Result<Self> {
+        Self::at_sizes(context, |sizes| sizes::bind(graph, sizes), sizes, precision)
+    }
+
+    /// [`Self::new`] for a graph that `make` builds anew for each combination of sizes.
+    pub fn at_sizes(
+        context: &Context,
+        make: impl Fn(&Sizes) -> Result<Graph>,
+        sizes: &Choices,
+        precision: Precision,
+    ) -> Result<Self> {
         let mut named = Vec::new();
-        for (name, sizes) in sizes::combinations(graph, sizes)? {
+        for (name, sizes) in sizes::combinations(sizes)? {
+            let graph = make(&sizes)?;
+            sizes::check_bound(&graph)?;
             named.push((
                 name,
-                Variant::new(
-                    "main",
-                    graph.bind(&sizes)?.optimize(context.cpu())?,
-                    precision,
-                )?,
+                Variant::new("main", graph.optimize(context.cpu())?, precision)?,
             ));
         }
         let (names, mut variants): (Vec<_>, Vec<_>) = named.into_iter().unzip();

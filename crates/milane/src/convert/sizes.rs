@@ -11,10 +11,24 @@ pub type Choices = BTreeMap<String, Vec<usize>>;
 const MAX_COMBINATIONS: usize = 128;
 
 /// Each combination, with a name for its function.
-pub(super) fn combinations(graph: &Graph, choices: &Choices) -> Result<Vec<(String, Sizes)>> {
-    check(graph, choices)?;
+pub(super) fn combinations(choices: &Choices) -> Result<Vec<(String, Sizes)>> {
+    let count = choices
+        .values()
+        .map(Vec::len)
+        .fold(1, usize::saturating_mul);
+    if !(1..=MAX_COMBINATIONS).contains(&count) {
+        return Err(Error::Type(format!(
+            "Core ML takes 1 to {MAX_COMBINATIONS} combinations of sizes, not {count}"
+        )));
+    }
     let mut all = vec![("main".to_owned(), Sizes::new())];
     for (name, sizes) in choices {
+        if let Some(at) = (1..sizes.len()).find(|&at| sizes[..at].contains(&sizes[at])) {
+            return Err(Error::Type(format!(
+                "the dimension {name:?} is given the size {} twice",
+                sizes[at]
+            )));
+        }
         let word = name.replace(|c: char| !c.is_ascii_alphanumeric(), "_");
         let with = |(function, known): &(String, Sizes), size| {
             let function = if sizes.len() > 1 {
@@ -39,52 +53,42 @@ pub(super) fn combinations(graph: &Graph, choices: &Choices) -> Result<Vec<(Stri
     Ok(all)
 }
 
-fn check(graph: &Graph, choices: &Choices) -> Result<()> {
+/// The named dimensions of a graph's ports, with their bounds.
+fn bounds(graph: &Graph) -> BTreeMap<String, usize> {
     let mut bounds = BTreeMap::new();
     for port in graph.inputs().iter().chain(graph.states()) {
         for dim in &graph.ty(port.value).shape {
             dim.visit_names(&mut |name, bound| _ = bounds.insert(name.to_owned(), bound));
         }
     }
-    let refuse = |cause| Err(Error::Type(cause));
-    for (name, sizes) in choices {
-        let Some(&bound) = bounds.get(name) else {
-            return refuse(format!(
-                "the graph has no dimension {name:?}; it has {:?}",
-                Vec::from_iter(bounds.keys())
-            ));
-        };
-        if let Some(size) = sizes.iter().find(|size| !(1..=bound).contains(size)) {
-            return refuse(format!(
+    bounds
+}
+
+/// `graph` at `sizes`, each of which must be one that it can have.
+pub(super) fn bind(graph: &Graph, sizes: &Sizes) -> Result<Graph> {
+    let bounds = bounds(graph);
+    for (name, size) in sizes {
+        let names = || Vec::from_iter(bounds.keys());
+        let bound = bounds.get(name).ok_or_else(|| {
+            Error::Type(format!(
+                "the graph has no dimension {name:?}, only {:?}",
+                names()
+            ))
+        })?;
+        if !(1..=*bound).contains(size) {
+            return Err(Error::Type(format!(
                 "the dimension {name:?} takes sizes from 1 to {bound}, not {size}"
-            ));
-        }
-        if let Some(at) =
-            (1..sizes.len().min(MAX_COMBINATIONS)).find(|&at| sizes[..at].contains(&sizes[at]))
-        {
-            return refuse(format!(
-                "the dimension {name:?} is given the size {} twice",
-                sizes[at]
-            ));
+            )));
         }
     }
-    let unbound: Vec<_> = bounds
-        .keys()
-        .filter(|name| choices.get(*name).is_none_or(Vec::is_empty))
-        .collect();
-    if let Some(first) = unbound.first() {
-        return refuse(format!(
-            "a package needs a size for each of the dimensions {unbound:?}, such as --dim {first}=1"
-        ));
-    }
-    match choices
-        .values()
-        .map(Vec::len)
-        .fold(1, usize::saturating_mul)
-    {
-        ..=MAX_COMBINATIONS => Ok(()),
-        count => refuse(format!(
-            "Core ML takes {MAX_COMBINATIONS} combinations of sizes, not {count}"
-        )),
-    }
+    graph.bind(sizes)
+}
+
+pub(super) fn check_bound(graph: &Graph) -> Result<()> {
+    let names = Vec::from_iter(bounds(graph).into_keys());
+    names.first().map_or(Ok(()), |first| {
+        Err(Error::Type(format!(
+            "a package needs a size for each of the dimensions {names:?}, such as --dim {first}=1"
+        )))
+    })
 }
