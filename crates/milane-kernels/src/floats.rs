@@ -141,6 +141,23 @@ impl Floats<'_> {
         }
     }
 
+    /// A whole vector from `at` on.
+    ///
+    /// # Safety
+    /// It must have those values.
+    #[inline(always)]
+    pub(crate) unsafe fn read<V: Vector>(self, at: usize) -> V {
+        let lanes = at..at + V::LANES;
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self {
+                Self::F32(values) => V::read(values.as_ptr().add(at)),
+                Self::Bf16(values) => V::load_bf16(values.get_unchecked(lanes)),
+                Self::F16(values) => V::load_f16(values.get_unchecked(lanes)),
+            }
+        }
+    }
+
     /// The first value's address, and the bytes that a value takes.
     #[inline(always)]
     pub(crate) fn raw(self) -> (*const u8, usize) {
@@ -197,6 +214,23 @@ impl<'a> FloatsMut<'a> {
         dispatch!(bf16 V => for at in (0..source.len()).step_by(V::LANES) {
             self.store(at, source.load::<V>(at));
         });
+    }
+
+    /// Writes a whole vector from `at` on.
+    ///
+    /// # Safety
+    /// It must have those values.
+    #[inline(always)]
+    pub(crate) unsafe fn write<V: Vector>(&mut self, at: usize, vector: V) {
+        let lanes = at..at + V::LANES;
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self {
+                Self::F32(values) => vector.write(values.as_mut_ptr().add(at)),
+                Self::Bf16(values) => vector.store_bf16(values.get_unchecked_mut(lanes)),
+                Self::F16(values) => vector.store_f16(values.get_unchecked_mut(lanes)),
+            }
+        }
     }
 
     /// Writes the lanes that fit from `at` on.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytemuck::cast_slice;
 use milane_graph::ops::{Binary, Conv2d, ConvTranspose2d, ImageLayout};
 use milane_graph::{Error, Node, Op, Result, Value};
-use milane_kernels::matmul::{Activation, Epilogue, Residual};
+use milane_kernels::matmul::{Activation, Epilogue, Precision, Residual};
 use milane_kernels::{ConvShape, Convolution, Element, Matrix, View, Window};
 
 use super::epilogue::activation;
@@ -192,7 +192,7 @@ pub(super) fn conv(plan: &mut Planner<'_>, node: &Node, op: &Conv2d) -> Result<(
         Ending::after(plan, node, op.input_layout)?,
         &channels_last(op.input_layout),
     );
-    let element = plan.best_element(ending.result);
+    let element = stored_element(plan, ending.result);
     let target = Typed {
         slot: order.write(plan, ending.result, element),
         element,
@@ -204,6 +204,28 @@ pub(super) fn conv(plan: &mut Planner<'_>, node: &Node, op: &Conv2d) -> Result<(
         filter: (slot, grouped(view, 0, shape.outputs)),
     }
     .add(plan, &ending, target)
+}
+
+/// An image that a dense convolution will round to bf16 is stored so, also for the sum that skips
+/// that convolution: memory bounds the layers with few channels.
+fn stored_element(plan: &Planner<'_>, image: Value) -> Element {
+    let readers = || {
+        plan.readers(image)
+            .iter()
+            .map(|&id| &plan.graph.nodes()[id])
+    };
+    let multiplies =
+        |node: &Node| matches!(node.op, Op::Conv2d(op) if op.groups == 1) && node.input(0) == image;
+    let adds = |node: &Node| node.op == Op::Binary(Binary::Add);
+    let narrows = plan.device.product_precision() == Precision::Bf16
+        && plan.element(image) == Element::F32
+        && !plan.is_output(image);
+    if narrows && readers().any(multiplies) && readers().all(|node| multiplies(node) || adds(node))
+    {
+        Element::Bf16
+    } else {
+        plan.best_element(image)
+    }
 }
 
 /// The outputs `first`, `first + stride`, .. of one axis of a transposed convolution. They use the

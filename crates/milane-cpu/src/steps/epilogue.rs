@@ -205,6 +205,7 @@ pub(super) fn activation(node: &Node) -> Option<Activation> {
         }),
         Op::Unary(Unary::Gelu) => Some(Activation::Gelu),
         Op::Unary(Unary::Silu) => Some(Activation::Silu),
+        Op::Unary(Unary::HardSwish) => Some(Activation::HardSwish),
         Op::Clamp(clamp) => {
             let (min, max) = (clamp.min.to_f64() as f32, clamp.max.to_f64() as f32);
             (min <= max).then_some(Activation::Clamp { min, max })

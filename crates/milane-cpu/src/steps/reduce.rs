@@ -1,14 +1,14 @@
 //! Reductions, scans and normalizations, each in the order in which its operand lies.
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use milane_graph::{Graph, Node, Op, Value, ops};
+use milane_graph::{Graph, Node, Number, Op, Value, ops};
 use milane_kernels::{
     Along, ArgExtreme, CumulativeSum, Element::F32, LayerNorm, Reduce, Reduction,
 };
 
 use super::elementwise::same_names;
 use super::order::Order;
-use crate::plan::Planner;
+use crate::plan::{Operand, Planner};
 
 /// The order of the node's first operand, and that operand seen from `axis`.
 fn along(plan: &mut Planner<'_>, node: &Node, axis: usize) -> (Order, Along) {
@@ -27,6 +27,24 @@ pub(super) fn reduce(plan: &mut Planner<'_>, node: &Node, op: &ops::Reduce) {
 pub(super) fn reduce_axes(plan: &mut Planner<'_>, node: &Node, kind: Reduction, axes: &[usize]) {
     let (x, y) = (node.input(0), node.output());
     let (shape, element) = (plan.shape(x), plan.element(x));
+    if plan.count(x) == 0 && matches!(kind, Reduction::Max | Reduction::Min) {
+        // The kernel starts from the limits of the wider type in which it computes.
+        let limit = if kind == Reduction::Max {
+            f64::NEG_INFINITY
+        } else {
+            f64::INFINITY
+        };
+        let (limit, target) = (
+            Number::from(limit).to_bytes(plan.graph.ty(y).dtype),
+            plan.write(y),
+        );
+        plan.step([], [target], move |_, [], [target]| {
+            target
+                .chunks_exact_mut(limit.len())
+                .for_each(|each| each.copy_from_slice(&limit))
+        });
+        return;
+    }
     let order = Order::of_first(plan, [x], shape.len());
     let places: Vec<usize> = axes.iter().map(|&axis| order.place(axis)).collect();
     let reduce = Reduce::new(kind, element, &order.arrange(&shape), &places);
@@ -116,17 +134,16 @@ pub(super) fn layer_norm(plan: &mut Planner<'_>, node: &Node, op: &ops::LayerNor
             .product(),
         op.epsilon as f32,
     );
-    let reads = [0, 1, 2].map(|slot| plan.read_optional(node.optional(slot), F32));
-    let target = plan.write_as(node.output(), F32);
-    plan.step(reads, [target], move |pool, [x, scale, bias], [y]| {
-        let [scale, bias] =
-            [scale, bias].map(|bytes| (!bytes.is_empty()).then(|| cast_slice(bytes)));
+    let reads = [0, 1, 2].map(|slot| plan.read_typed_as(node.optional(slot), F32));
+    let target = plan.write_typed(node.output());
+    plan.typed_step(reads, [target], move |pool, [x, scale, bias], [y]| {
+        let [scale, bias] = [scale, bias].map(|it| it.present().map(Operand::values));
         LayerNorm {
             len,
             epsilon,
             scale,
             bias,
         }
-        .run(pool, cast_slice(x), cast_slice_mut(y));
+        .run(pool, x.values(), y);
     });
 }

@@ -141,7 +141,7 @@ impl Task<'_> {
                         v.rows(batch, block.clone(), kv_head, shape.value_width),
                         values,
                     );
-                    dispatch!(bf16 V => self.attend::<V>([queries, keys, values], &block, scores, &mut running));
+                    dispatch!(bf16 V => self.attend::<V>([queries, keys, values], &block, scores, &mut running, results));
                 }
                 dispatch!(bf16 V => for member in 0..group {
                     for index in 0..len {
@@ -171,6 +171,19 @@ impl Task<'_> {
         }
     }
 
+    /// Asks for a query's result, and for its token in the next key head, which the next task
+    /// packs: a head's rows lie too far apart for the CPU to guess them.
+    #[inline(always)]
+    fn prefetch(&self, Query { batch, head, token }: Query, with_key: bool, results: &Results) {
+        let Attention { shape, q, k, v, .. } = self.attention;
+        results.out.prefetch(batch, token, head);
+        q.prefetch([batch, token, head + shape.group()], shape.width);
+        if with_key {
+            k.prefetch([batch, token, self.kv_head + 1], shape.width);
+            v.prefetch([batch, token, self.kv_head + 1], shape.value_width);
+        }
+    }
+
     /// Takes one block of keys into the softmax of every query, a tile of queries at a time.
     #[inline(always)]
     fn attend<V: Vector>(
@@ -179,6 +192,7 @@ impl Task<'_> {
         block: &Range<usize>,
         scratch: &mut [f32],
         running: &mut Running,
+        results: &Results,
     ) {
         let (
             direct,
@@ -213,6 +227,9 @@ impl Task<'_> {
                 for (row, sight) in sights.iter().enumerate() {
                     let scores = &mut scores[row * line..][..padded];
                     mask.apply::<V>(shape, query, sight, block.start + start, scores);
+                    if block.contains(&query.token) {
+                        self.prefetch(query, member == 0, results);
+                    }
                     maxima[row] = greatest::<V>(scores);
                     query.token += 1;
                 }

@@ -65,6 +65,18 @@ impl<'a> Heads<'a> {
         let values = self.values.slice(start..self.values.len());
         Matrix::strided(values, tokens.len(), width, self.strides[1])
     }
+
+    /// Asks for one head of one token, which need not exist.
+    #[inline(always)]
+    fn prefetch(&self, place: [usize; 3], width: usize) {
+        let (start, size) = self.values.raw();
+        let at: usize = place
+            .iter()
+            .zip(self.strides)
+            .map(|(index, stride)| index * stride)
+            .sum();
+        crate::simd::prefetch_bytes(start.wrapping_add(at * size), width * size);
+    }
 }
 
 /// A row-major result `[batch, tokens, heads, width]`, which tasks share out.
@@ -81,6 +93,14 @@ impl<'a> HeadsMut<'a> {
             tokens,
             width,
         }
+    }
+
+    /// Asks for one head of one token.
+    #[inline(always)]
+    fn prefetch(&self, batch: usize, token: usize, head: usize) {
+        let (start, size) = self.matrix.raw();
+        let at = (batch * self.tokens + token) * self.matrix.stride + head * self.width;
+        crate::simd::prefetch_bytes(start.wrapping_add(at * size), self.width * size);
     }
 
     /// One head of some tokens.

@@ -50,7 +50,7 @@ pub(super) fn store_in_row<V: Vector>(
 
 /// The results of a forward pass, which tasks share out.
 pub(super) struct Results<'a> {
-    out: HeadsMut<'a>,
+    pub out: HeadsMut<'a>,
     log_sums: Option<Disjoint<'a, f32>>,
     heads: usize,
 }

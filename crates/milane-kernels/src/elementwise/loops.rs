@@ -113,7 +113,7 @@ fn unary_vectors<V: Vector>(op: Unary, input: &[f32], out: &mut [f32]) {
         Unary::Silu => each!(x => simd::math::silu(x)),
         Unary::Softplus => each!(x => math::softplus(x)),
         Unary::Softsign => each!(x => x / (one + x.abs())),
-        Unary::HardSwish => each!(x => x * zero.max(splat(6.0).min(x + splat(3.0))) / splat(6.0)),
+        Unary::HardSwish => each!(x => simd::math::hard_swish(x)),
         Unary::Elu { alpha } => {
             each!(x => V::select(x.lt(zero), splat(alpha) * math::exp_m1(x), x))
         }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::tile::Lines;
 use crate::{
-    Floats, Matrix, MatrixMut,
+    Floats, FloatsMut, Matrix, MatrixMut,
     simd::{Vector, dispatch, math},
 };
 
@@ -25,6 +25,8 @@ pub enum Activation {
     Gelu,
     /// x · sigmoid(x).
     Silu,
+    /// x · clamp(x + 3, 0, 6) / 6.
+    HardSwish,
 }
 
 /// An `[m, n]` term added before the activation.
@@ -139,45 +141,91 @@ impl Epilogue<'_> {
 
     /// Finishes `out` from `sums`, which are already scaled, and whose rows are `stride` apart.
     pub(crate) fn finish(&self, sums: &[f32], stride: usize, out: &mut MatrixMut) {
-        dispatch!(bf16 V => for index in 0..out.rows {
-            self.finish_row::<V>(index, &sums[index * stride..][..out.columns], out);
-        });
+        if out.rows == 0 {
+            return;
+        }
+        self.check(out.rows, out.columns);
+        assert!((out.rows - 1) * stride + out.columns <= sums.len());
+        // SAFETY: the sizes have just been checked.
+        dispatch!(bf16 V => unsafe { self.finish_as::<V>(sums, stride, out) });
     }
 
+    /// # Safety
+    /// `sums`, the bias and the residual hold the rows and columns of `out`.
     #[inline(always)]
-    fn finish_row<V: Vector>(&self, index: usize, sums: &[f32], out: &mut MatrixMut) {
-        let mut row = out.row(index);
-        let other = match &self.residual {
-            Residual::Matrix(matrix) => Some(matrix.line(index)),
-            _ => None,
-        };
-        let (bias, activation) = (self.bias, self.activation);
-        let accumulates = matches!(self.residual, Residual::Output);
-        for at in (0..sums.len()).step_by(V::LANES) {
-            let mut x = V::load_or(&sums[at..], 0.0);
-            if let Some(bias) = bias {
-                x = x + V::load_or(&bias[at..], 0.0);
+    unsafe fn finish_as<V: Vector>(&self, sums: &[f32], stride: usize, out: &mut MatrixMut) {
+        macro_rules! each {
+            ($x:ident => $y:expr) => {
+                // SAFETY: the caller's promise.
+                unsafe {
+                    self.finish_with::<V>(
+                        sums,
+                        stride,
+                        out,
+                        #[inline(always)]
+                        |$x| $y,
+                    )
+                }
+            };
+        }
+        match self.activation {
+            Activation::Identity => each!(x => x),
+            Activation::Clamp { min, max } => each!(x => V::splat(max).min(V::splat(min).max(x))),
+            Activation::Gelu if matches!(out.row(0), FloatsMut::Bf16(_)) => {
+                each!(x => math::gelu_for_bf16(x))
             }
-            if let Some(residual) = if accumulates {
-                Some(row.as_floats())
-            } else {
-                other
-            } {
-                x = x + residual.load(at);
-            }
-            row.store(at, activation.apply(x));
+            Activation::Gelu => each!(x => math::gelu(x)),
+            Activation::Silu => each!(x => math::silu(x)),
+            Activation::HardSwish => each!(x => math::hard_swish(x)),
         }
     }
-}
 
-impl Activation {
+    /// # Safety
+    /// As for [`Self::finish_as`].
     #[inline(always)]
-    fn apply<V: Vector>(self, x: V) -> V {
-        match self {
-            Self::Identity => x,
-            Self::Clamp { min, max } => V::splat(max).min(V::splat(min).max(x)),
-            Self::Gelu => math::gelu(x),
-            Self::Silu => math::silu(x),
+    unsafe fn finish_with<V: Vector>(
+        &self,
+        sums: &[f32],
+        stride: usize,
+        out: &mut MatrixMut,
+        activation: impl Fn(V) -> V,
+    ) {
+        let (columns, bias) = (out.columns, self.bias);
+        let whole = columns - columns % V::LANES;
+        let accumulates = matches!(self.residual, Residual::Output);
+        for index in 0..out.rows {
+            let (sums, mut row) = (&sums[index * stride..][..columns], out.row(index));
+            let other = match &self.residual {
+                Residual::Matrix(matrix) => Some(matrix.line(index)),
+                _ => None,
+            };
+            let mut at = 0;
+            while at < whole {
+                // SAFETY: each of these has `columns` values.
+                unsafe {
+                    let mut x = V::read(sums.as_ptr().add(at));
+                    if let Some(bias) = bias {
+                        x = x + V::read(bias.as_ptr().add(at));
+                    }
+                    if let Some(other) = other {
+                        x = x + other.read(at);
+                    } else if accumulates {
+                        x = x + row.as_floats().read(at);
+                    }
+                    row.write(at, activation(x));
+                }
+                at += V::LANES;
+            }
+            if whole < columns {
+                let mut x = V::load_or(&sums[at..], 0.0);
+                if let Some(bias) = bias {
+                    x = x + V::load_or(&bias[at..], 0.0);
+                }
+                if let Some(residual) = other.or(accumulates.then(|| row.as_floats())) {
+                    x = x + residual.load(at);
+                }
+                row.store(at, activation(x));
+            }
         }
     }
 }

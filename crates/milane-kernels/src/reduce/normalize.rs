@@ -2,7 +2,7 @@
 
 use super::{Along, TASK_ELEMENTS};
 use crate::{
-    Disjoint, Pool,
+    Disjoint, FloatsMut, MatrixMut, Pool,
     simd::{self, Vector, dispatch, math::exp},
     with_scratch,
 };
@@ -156,17 +156,21 @@ pub struct LayerNorm<'a> {
 }
 
 impl LayerNorm<'_> {
-    /// Normalizes as many rows as `target` has.
-    pub fn run(&self, pool: &Pool, source: &[f32], target: &mut [f32]) {
-        for_rows(pool, self.len, source, target, &|source, target| {
-            dispatch!(V => for (x, y) in source.chunks_exact(self.len).zip(target.chunks_exact_mut(self.len)) {
-                self.row::<V>(x, y);
+    /// Normalizes each row of `source`.
+    pub fn run(&self, pool: &Pool, source: &[f32], target: FloatsMut) {
+        let len = self.len;
+        let target = MatrixMut::new(target, source.len() / len.max(1), len);
+        pool.for_ranges(target.rows, TASK_ELEMENTS / 4 / len.max(1), |rows| {
+            // SAFETY: the tasks' rows do not overlap.
+            let mut target = unsafe { target.share(rows.clone(), 0..len) };
+            dispatch!(bf16 V => for (index, row) in rows.enumerate() {
+                self.row::<V>(&source[row * len..][..len], target.row(index));
             })
         });
     }
 
     #[inline(always)]
-    fn row<V: Vector>(&self, x: &[f32], y: &mut [f32]) {
+    fn row<V: Vector>(&self, x: &[f32], mut y: FloatsMut) {
         // The variance is taken about the mean, since the mean of squares cancels badly.
         let mean = sum(
             x,
@@ -191,9 +195,10 @@ impl LayerNorm<'_> {
                 Some(bias) => V::load_or(&bias[at..], 0.0),
                 None => V::zero(),
             };
-            ((V::load_or(&x[at..], 0.0) - center) * factor)
-                .mul_add(scale, bias)
-                .store_some(&mut y[at..]);
+            y.store(
+                at,
+                ((V::load_or(&x[at..], 0.0) - center) * factor).mul_add(scale, bias),
+            );
         }
     }
 }

@@ -220,7 +220,7 @@ fn layer_norm_survives_a_large_mean() {
             scale: Some(&scale),
             bias: Some(&bias),
         };
-        isa.scope(|| norm.run(Pool::serial(), &x, &mut y));
+        isa.scope(|| norm.run(Pool::serial(), &x, y.as_mut_slice().into()));
         assert_close(&y, [-1.0, 3.0].into_iter().cycle(), isa);
     }
 }

@@ -1,6 +1,6 @@
 //! Elementary functions on vectors. NaN gives NaN, and infinities give the limits.
 
-use std::f32::consts::{FRAC_1_SQRT_2, LN_2, LOG2_E};
+use std::f32::consts::{LN_2, LOG2_E};
 
 use super::Vector;
 
@@ -43,22 +43,29 @@ pub fn exp<V: Vector>(x: V) -> V {
     )
 }
 
+/// 2^r for |r| ≤ 1/2: a minimax fit, to 2e-7.
+#[inline(always)]
+fn power_of_two<V: Vector>(r: V) -> V {
+    polynomial(
+        r,
+        [
+            0.001_326_472_7,
+            0.009_671_513,
+            0.055_507_336,
+            0.240_222_42,
+            LN_2 - 1.8e-7,
+            1.0,
+        ],
+    )
+}
+
 /// e^x for the terms of a softmax: twice as fast as [`exp`], and within `2e-7 · (1 + |x|)` of the
 /// result. It is 0 below -69, so that no product with it is subnormal. `x` must be under 88.
 #[inline(always)]
 pub(crate) fn exp_of_score<V: Vector>(x: V) -> V {
-    // The minimax fit of 2^r for |r| ≤ 1/2.
-    const FIT: [f32; 6] = [
-        0.001_326_472_7,
-        0.009_671_513,
-        0.055_507_336,
-        0.240_222_42,
-        LN_2 - 1.8e-7,
-        1.0,
-    ];
     let power = x * V::splat(LOG2_E);
     let whole = power.round();
-    let result = polynomial(power - whole, FIT).scale_by_power_of_two(whole);
+    let result = power_of_two(power - whole).scale_by_power_of_two(whole);
     V::select(power.lt(V::splat(-100.0)), V::zero(), result)
 }
 
@@ -94,9 +101,77 @@ pub(crate) fn erfc_of_positive<V: Vector>(x: V) -> V {
     t * exp((-x).mul_add(x, polynomial(t, FIT)))
 }
 
-/// x · Φ(x), the exact form of GELU.
+/// x · Φ(x), the exact form of GELU, as max(x, 0) - |x| · Φ(-|x|).
 #[inline(always)]
 pub fn gelu<V: Vector>(x: V) -> V {
-    let tail = erfc_of_positive(x.abs() * V::splat(FRAC_1_SQRT_2)) * V::splat(0.5);
-    x * V::select(x.lt(V::zero()), tail, V::splat(1.0) - tail)
+    // Φ(-a) = t · RATIO(t) · e^(-a²/2) with t = 1 / (1 + 11a/32): a minimax fit, to 2e-7.
+    // The ratio and the power are independent chains, which a core overlaps.
+    const RATIO: [f32; 7] = [
+        0.044_829_752,
+        -0.194_837_05,
+        0.244_347_4,
+        -0.015_633_684,
+        0.151_411_49,
+        0.132_453_88,
+        0.137_428_14,
+    ];
+    // Beyond 13 the tail is subnormal, and counts as 0.
+    let a = V::select(x.abs().lt(V::splat(13.0)), x.abs(), V::zero());
+    let t = V::splat(1.0) / a.mul_add(V::splat(11.0 / 32.0), V::splat(1.0));
+    let slope = a * V::splat(-0.5 * LOG2_E);
+    let whole = (slope * a).round();
+    let power = power_of_two(slope.mul_add(a, -whole));
+    V::zero().max(x) - (polynomial(t, RATIO) * (a * t * power)).scale_by_power_of_two(whole)
+}
+
+/// [`gelu`] to a quarter of bf16's rounding error, for a result that is stored as bf16.
+#[inline(always)]
+pub(crate) fn gelu_for_bf16<V: Vector>(x: V) -> V {
+    // Minimax fits of log2 Φ(-a) for a from 0 to 6, and of 2^f for f from 0 to 1.
+    const LOG_TAIL: [f32; 6] = [
+        -0.000_201_69,
+        0.004_467_68,
+        -0.042_833_31,
+        -0.472_783_74,
+        -1.144_402_2,
+        -1.000_530_9,
+    ];
+    const POWER: [f32; 4] = [0.078_024_87, 0.226_067_68, 0.695_832_8, 0.999_925_4];
+    let distance = x.abs().min(V::splat(6.0));
+    let log = polynomial(distance, LOG_TAIL);
+    let whole = log.floor();
+    let tail = polynomial(log - whole, POWER).scale_by_power_of_two(whole);
+    (-distance).mul_add(tail, V::zero().max(x))
+}
+
+/// x · clamp(x + 3, 0, 6) / 6.
+#[inline(always)]
+pub(crate) fn hard_swish<V: Vector>(x: V) -> V {
+    x * V::zero().max(V::splat(6.0).min(x + V::splat(3.0))) / V::splat(6.0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::simd::{MAX_LANES, dispatch};
+
+    #[test]
+    fn gelu_for_bf16_is_well_within_its_rounding() {
+        let both = |x: f32| {
+            let mut lanes = [[0.0; MAX_LANES]; 2];
+            dispatch!(V => {
+                gelu_for_bf16(V::splat(x)).store(&mut lanes[0]);
+                gelu(V::splat(x)).store(&mut lanes[1]);
+            });
+            lanes.map(|lanes| lanes[0])
+        };
+        for step in -9000..9000 {
+            let [rough, exact] = both(step as f32 / 1000.0);
+            assert!(
+                (rough - exact).abs() <= exact.abs() / 2000.0 + 1e-8,
+                "{rough} against {exact}"
+            );
+        }
+        assert!(both(f32::NAN)[0].is_nan() && both(f32::INFINITY)[0] == f32::INFINITY);
+    }
 }

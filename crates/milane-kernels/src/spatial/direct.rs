@@ -137,8 +137,18 @@ impl Direct {
         } else {
             across.len(across.window.output)
         };
+        let joined = if groups == 1 && across.dilation() == 1 {
+            across.window.size
+        } else {
+            1
+        };
+        // bf16 is multiplied in pairs, so an odd run takes the next value too, with a weight of 0.
+        let spare = usize::from(
+            precision == Precision::Bf16 && !in_place && groups == 1 && joined * inputs % 2 == 1,
+        );
         let line = width
             .checked_mul(channels)
+            .and_then(|line| line.checked_add(spare))
             .filter(|line| line.saturating_mul(down.len(1)) <= 1 << 31)?;
 
         let (band, height) = if in_place {
@@ -150,7 +160,7 @@ impl Direct {
             down,
             height,
             line,
-            pieces: row_pieces(&across, channels),
+            pieces: row_pieces(&across, channels, line),
         });
         let rows = (0..band[0]).flat_map(|image| {
             (0..band[1]).map(move |y| (image * height + y * down.stride()) * line)
@@ -158,17 +168,13 @@ impl Direct {
         let pixels = rows.flat_map(|row| {
             (0..across.window.output).map(move |x| (row + x * across.stride() * channels) as u32)
         });
-        let joined = if groups == 1 && across.dilation() == 1 {
-            across.window.size
-        } else {
-            1
-        };
         let rows = (0..down.window.size).map(|y| y * down.dilation() * line);
         let taps = rows.flat_map(|row| {
             (0..across.window.size / joined)
                 .map(move |x| (row + x * across.dilation() * channels) as u32)
         });
-        let panels = Panels::new(precision.format(), shape.depth(), outputs);
+        let (taps, run): (Vec<_>, _) = (taps.collect(), joined * inputs + spare);
+        let panels = Panels::new(precision.format(), taps.len() * run, outputs);
         Some(Self {
             shape,
             input,
@@ -177,8 +183,8 @@ impl Direct {
             copy,
             band,
             pixels: pixels.collect(),
-            taps: taps.collect(),
-            run: joined * inputs,
+            taps,
+            run,
         })
     }
 
@@ -188,17 +194,29 @@ impl Direct {
 
     /// `filter` is `[groups, outputs, depth]`.
     pub fn prepare(&self, pool: &Pool, filter: &[f32], prepared: &mut [u8]) {
-        let (outputs, depth) = (self.shape.outputs, self.shape.depth());
-        for (filter, prepared) in filter
-            .chunks(outputs * depth)
-            .zip(prepared.chunks_mut(self.panels.bytes()))
-        {
-            self.panels.pack(
-                pool,
-                Matrix::new(filter, outputs, depth).transposed(),
-                prepared,
-            );
+        let (outputs, depth) = (self.shape.outputs, self.taps.len() * self.run);
+        let mut pack = |filter: &[f32]| {
+            for (filter, prepared) in filter
+                .chunks(outputs * depth)
+                .zip(prepared.chunks_mut(self.panels.bytes()))
+            {
+                self.panels.pack(
+                    pool,
+                    Matrix::new(filter, outputs, depth).transposed(),
+                    prepared,
+                );
+            }
+        };
+        if depth == self.shape.depth() {
+            return pack(filter);
         }
+        with_scratch(outputs * depth, |evened: &mut [f32]| {
+            evened.fill(0.0);
+            for (even, odd) in evened.chunks_mut(self.run).zip(filter.chunks(self.run - 1)) {
+                even[..odd.len()].copy_from_slice(odd);
+            }
+            pack(evened);
+        });
     }
 
     pub fn run(
@@ -314,7 +332,7 @@ impl Direct {
             pixels,
         ) = (self.shape, &self.pixels[..out.rows]);
         // Pixels lie in order, so if the last is in its dense place, all are.
-        let is_matrix = self.shape.depth() == inputs
+        let is_matrix = self.taps.len() * self.run == inputs
             && pixels[out.rows - 1] as usize == (out.rows - 1) * groups * inputs;
         let group = |pool: &Pool, group: usize| {
             let (values, columns) = (
@@ -356,7 +374,7 @@ fn band_size(images: usize, down: &Side, line: usize) -> ([usize; 2], usize) {
     ([images, rows], down.len(rows))
 }
 
-fn row_pieces(across: &Side, channels: usize) -> Vec<(Range<usize>, Option<usize>)> {
+fn row_pieces(across: &Side, channels: usize, line: usize) -> Vec<(Range<usize>, Option<usize>)> {
     let mut pieces: Vec<(Range<usize>, Option<usize>)> = Vec::new();
     for position in 0..across.len(across.window.output) {
         let source = across.source(position).map(|x| x * channels);
@@ -367,5 +385,7 @@ fn row_pieces(across: &Side, channels: usize) -> Vec<(Range<usize>, Option<usize
             _ => pieces.push((position * channels..(position + 1) * channels, source)),
         }
     }
+    let end = across.len(across.window.output) * channels;
+    pieces.extend((end < line).then_some((end..line, None)));
     pieces
 }

@@ -82,6 +82,7 @@ fn activate(activation: Activation, x: f64) -> f64 {
     match activation {
         Activation::Identity => x,
         Activation::Clamp { min, max } => x.clamp(min.into(), max.into()),
+        Activation::HardSwish => x * (x + 3.0).clamp(0.0, 6.0) / 6.0,
         Activation::Silu => x / (1.0 + (-x).exp()),
         Activation::Gelu => {
             // The normal distribution's integral, as a series.
@@ -139,11 +140,12 @@ fn check_random_product(pool: &Pool, rng: &mut Rng, (m, k, n): (usize, usize, us
         Activation::Clamp { min: 0.0, max: 1.5 },
         Activation::Gelu,
         Activation::Silu,
+        Activation::HardSwish,
     ];
     let activation = if plain {
         Activation::Identity
     } else {
-        activations[rng.usize(..3)]
+        activations[rng.usize(..4)]
     };
     let epilogue = Epilogue {
         scale: 0.5,
