@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 
 import generation
+import graphs
 import tokenizing
 import training
 from harness import ROOT, Bench, Table, section, with_section
@@ -19,6 +20,7 @@ TABLES: list[Table] = [
     *training.TABLES,
     *generation.TABLES,
     *tokenizing.TABLES,
+    *graphs.TABLES,
 ]
 PAGE = ROOT / "docs/performance.md"
 
