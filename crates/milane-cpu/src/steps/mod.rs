@@ -33,6 +33,7 @@ pub(crate) fn has_step(graph: &Graph, id: NodeId) -> bool {
         Op::Gather(_) | Op::GatherElements(_) | Op::GatherNd(_) => true,
         Op::ScatterElements(_) | Op::ScatterNd(_) => true,
         Op::Reduce(_) | Op::ArgExtreme(_) | Op::CumulativeSum(_) | Op::Softmax(_) => true,
+        Op::InstanceNorm(_) => true,
         Op::LayerNorm(_) => reduce::normalizes_rows(graph, node),
         Op::Quantize(_) | Op::Dequantize(_) => quantize::has_step(graph, node),
         Op::Attention(_) | Op::AttentionGrad(_) | Op::CrossEntropy(_) | Op::CrossEntropyGrad(_) => {
@@ -81,6 +82,7 @@ pub(crate) fn lower(plan: &mut Planner<'_>, id: NodeId) -> Result<()> {
         Op::ArgExtreme(op) => reduce::arg_extreme(plan, node, *op),
         Op::CumulativeSum(op) => reduce::cumulative_sum(plan, node, *op),
         Op::Softmax(op) => reduce::softmax(plan, node, op.axis),
+        Op::InstanceNorm(op) => reduce::instance_norm(plan, node, *op),
         Op::LayerNorm(op) => reduce::layer_norm(plan, node, op),
         Op::Conv2d(op) => conv::conv(plan, node, op)?,
         Op::ConvTranspose2d(op) => conv::conv_transpose(plan, node, op)?,

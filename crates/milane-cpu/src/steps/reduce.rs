@@ -8,7 +8,7 @@ use milane_kernels::{
 
 use super::elementwise::same_names;
 use super::order::Order;
-use crate::plan::{Operand, Planner};
+use crate::plan::{Operand, Planner, Typed};
 
 /// The order of the node's first operand, and that operand seen from `axis`.
 fn along(plan: &mut Planner<'_>, node: &Node, axis: usize) -> (Order, Along) {
@@ -127,23 +127,58 @@ pub(super) fn normalizes_rows(graph: &Graph, node: &Node) -> bool {
 
 pub(super) fn layer_norm(plan: &mut Planner<'_>, node: &Node, op: &ops::LayerNorm) {
     let shape = plan.shape(node.output());
-    let (len, epsilon) = (
-        op.axes(shape.len())
-            .iter()
-            .map(|&axis| shape[axis])
-            .product(),
-        op.epsilon as f32,
+    let len = op
+        .axes(shape.len())
+        .iter()
+        .map(|&axis| shape[axis])
+        .product();
+    normalize(
+        plan,
+        node,
+        Order::row_major(shape.len()),
+        len,
+        op.epsilon,
+        false,
     );
-    let reads = [0, 1, 2].map(|slot| plan.read_typed_as(node.optional(slot), F32));
-    let target = plan.write_typed(node.output());
-    plan.typed_step(reads, [target], move |pool, [x, scale, bias], [y]| {
-        let [scale, bias] = [scale, bias].map(|it| it.present().map(Operand::values));
-        LayerNorm {
-            len,
-            epsilon,
-            scale,
-            bias,
-        }
-        .run(pool, x.values(), y);
-    });
+}
+
+/// Each channel of each image is a row.
+pub(super) fn instance_norm(plan: &mut Planner<'_>, node: &Node, op: ops::InstanceNorm) {
+    let order = Order(op.layout.axes().into());
+    let len = order.arrange(&plan.shape(node.output()))[2..]
+        .iter()
+        .product();
+    normalize(plan, node, order, len, op.epsilon, true);
+}
+
+fn normalize(
+    plan: &mut Planner<'_>,
+    node: &Node,
+    order: Order,
+    len: usize,
+    epsilon: f64,
+    by_row: bool,
+) {
+    let x = Typed::bytes(order.read(plan, node.input(0), F32));
+    let [scale, bias] = [1, 2].map(|slot| plan.read_typed_as(node.optional(slot), F32));
+    let (element, epsilon) = (plan.best_element(node.output()), epsilon as f32);
+    let target = Typed {
+        slot: order.write(plan, node.output(), element),
+        element,
+    };
+    plan.typed_step(
+        [x, scale, bias],
+        [target],
+        move |pool, [x, scale, bias], [y]| {
+            let [scale, bias] = [scale, bias].map(|it| it.present().map(Operand::values));
+            LayerNorm {
+                len,
+                epsilon,
+                by_row,
+                scale,
+                bias,
+            }
+            .run(pool, x.values(), y);
+        },
+    );
 }

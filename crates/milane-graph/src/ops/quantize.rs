@@ -67,12 +67,10 @@ impl Definition for Quantize {
         let (8, Some((least, most))) = (dtype.bits(), dtype.integer_range()) else {
             return Ok(None);
         };
-        let steps = (x.cast(F32)? / over_blocks(scale.cast(F32)?, &shape))?.round_even()?;
-        spelled(
-            (steps + over_blocks(zero_point.cast(F32)?, &shape))?
-                .clamp(least, most)?
-                .cast(dtype),
-        )
+        let [scale, zero_point] =
+            [scale, zero_point].map(|blocks| over_blocks(blocks.cast(F32)?, &shape));
+        let steps = (x.cast(F32)? / scale)?.round_even()?;
+        spelled((steps + zero_point)?.clamp(least, most)?.cast(dtype))
     }
 
     fn rounds_once(&self) -> bool {
@@ -104,9 +102,11 @@ impl Definition for Dequantize {
             8 => F32,
             _ => I64,
         };
-        let steps =
-            (x.cast(exact)? - over_blocks(zero_point.cast(exact)?, &x.dims()))?.cast(F32)?;
-        spelled(steps * over_blocks(scale, &x.dims()))
+        let (zero_point, scale) = (
+            over_blocks(zero_point.cast(exact)?, &x.dims())?,
+            over_blocks(scale, &x.dims())?,
+        );
+        spelled((x.cast(exact)? - zero_point)?.cast(F32)? * scale)
     }
 }
 
@@ -117,6 +117,17 @@ impl Operand<'_> {
     }
 
     /// Turns quantized integers into the scale's float type.
+    ///
+    /// ```
+    /// # use milane_graph::{Builder, DataType, Type};
+    /// # let builder = Builder::new();
+    /// // Each row has two blocks of 32 weights.
+    /// let weight = builder.input("weight", Type::new(DataType::I4, [8, 64]))?;
+    /// let scale = builder.input("scale", Type::f32([8, 2]))?;
+    /// let zero_point = builder.input("zero", Type::new(DataType::I4, [8, 2]))?;
+    /// assert_eq!(weight.dequantize_linear(scale, zero_point)?.ty(), Type::f32([8, 64]));
+    /// # Ok::<(), milane_graph::Error>(())
+    /// ```
     pub fn dequantize_linear(self, scale: Self, zero_point: Self) -> Result<Self> {
         self.apply(Dequantize, [scale, zero_point])
     }

@@ -83,9 +83,17 @@ impl Definition for Resample2d {
         let [x] = args.first();
         let is_linear = self.mode == Interpolation::Linear;
         let mut image = if is_linear { x.cast(F32)? } else { x };
+        let mut sides = Vec::new();
         for (which, &axis) in self.axes.iter().enumerate() {
             let old = known(&x.dims()[axis])?;
-            let new = known(&self.new_size(which, &old.into())?)?;
+            sides.push((axis, old, known(&self.new_size(which, &old.into())?)?));
+        }
+        // The inner axis is picked in the shortest runs, so it goes while the image is smallest.
+        sides.sort_unstable();
+        if sides[0].2 > sides[0].1 {
+            sides.reverse();
+        }
+        for (axis, old, new) in sides.into_iter().filter(|(_, old, new)| old != new) {
             let place = |at: usize| {
                 ((at as f64 + 0.5) * old as f64 / new as f64 - 0.5)
                     .min(old as f64 - 1.0)
@@ -102,7 +110,8 @@ impl Definition for Resample2d {
                     (0..new).map(|at| place(at).fract() as f32).collect(),
                 )?;
                 let weights = x.builder().constant(weights)?.along(axis, 4)?;
-                take(f64::floor)? * (1.0 - weights) + (take(f64::ceil)? * weights)?
+                let (before, after, rest) = (take(f64::floor)?, take(f64::ceil)?, (1.0 - weights)?);
+                before * rest + (after * weights)?
             } else {
                 take(|place| (place - 0.5).ceil())
             }?;
@@ -121,6 +130,15 @@ impl Definition for Resample2d {
 
 impl Operand<'_> {
     /// Resizes two axes.
+    ///
+    /// ```
+    /// # use milane_graph::{Builder, Type, ops::*};
+    /// # let builder = Builder::new();
+    /// let image = builder.input("image", Type::f32([1, 3, 32, 32]))?;
+    /// let options = Resample2d { scales: [2.0, 1.5], ..Resample2d::default() };
+    /// assert_eq!(image.resample2d(options)?.dims(), [1, 3, 64, 48]);
+    /// # Ok::<(), milane_graph::Error>(())
+    /// ```
     pub fn resample2d(self, options: Resample2d) -> Result<Self> {
         self.apply(options, [])
     }

@@ -7,12 +7,14 @@ use super::{
     load::{Load, Origin},
     loops,
 };
-use crate::{Disjoint, Element, Pool, with_scratch};
+use crate::{Disjoint, Element, Pool, simd::prefetch_bytes, with_scratch};
 
 pub(super) const MAX_OUTPUTS: usize = 8;
 /// Elements in a block: a few f32 registers of this size fit any first-level cache.
 const BLOCK: usize = 1024;
 const REGISTER_BYTES: usize = BLOCK * size_of::<u64>();
+/// Longer tensors are unlikely to be in a core's own cache.
+const COLD_ELEMENTS: usize = 128 << 10;
 /// The fewest element-operations that are worth a task.
 const TASK_WORK: usize = 32 << 10;
 
@@ -108,7 +110,18 @@ impl Chain {
             .filter(|period| (1..=BLOCK).contains(period))
             .max()
             .unwrap_or(1);
-        let block = BLOCK - BLOCK % period;
+        // With no value to keep between instructions, nothing has to fit a cache.
+        let streams = instructions.len() == 1 && loads.iter().all(|load| load.borrows().is_some());
+        let is_bytes = loads.iter().all(|load| load.width == 1)
+            && instructions
+                .iter()
+                .all(|it| matches!(it.operation, Operation::Logical(_)));
+        let most = if streams || is_bytes {
+            REGISTER_BYTES
+        } else {
+            BLOCK
+        };
+        let block = most - most % period;
         Self {
             len,
             row,
@@ -156,7 +169,8 @@ impl Chain {
                     .end
                     .min(start + self.block.min(self.row - start % self.row));
             self.fill_registers(memory, &held, &block);
-            for instruction in &self.instructions {
+            for (index, instruction) in self.instructions.iter().enumerate() {
+                self.prefetch(memory, &block, index);
                 let mut operands = [&[][..]; 3];
                 for (operand, &(place, width)) in operands.iter_mut().zip(&instruction.operands) {
                     *operand = &self.read(memory, place, &block)[..block.len() * width];
@@ -166,6 +180,32 @@ impl Chain {
                 loops::apply(instruction.operation, block.len(), operands, result);
             }
             held = block;
+        }
+    }
+
+    /// Asks for one instruction's share of the block after `block`. Only the first instructions
+    /// read memory and only the last write it, so it would stand idle between them.
+    #[inline(always)]
+    fn prefetch(&self, memory: &Memory, block: &Range<usize>, instruction: usize) {
+        if self.instructions.len() == 1 || self.len < COLD_ELEMENTS {
+            return;
+        }
+        let share = block.len().div_ceil(self.instructions.len());
+        let ahead = block.len() + instruction * share;
+        for load in &self.loads {
+            if let Some(slot) = load.borrows() {
+                let at = load.address(block.start) + ahead * load.width;
+                prefetch_bytes(
+                    memory.inputs[slot].as_ptr().wrapping_add(at),
+                    share * load.width,
+                );
+            }
+        }
+        for (output, width) in memory.outputs.iter().zip(&self.output_widths) {
+            prefetch_bytes(
+                output.as_ptr().wrapping_add((block.start + ahead) * width),
+                share * width,
+            );
         }
     }
 

@@ -14,9 +14,11 @@ use crate::{
 pub(super) fn apply(operation: Operation, count: usize, [a, b, c]: [&[u8]; 3], out: &mut [u8]) {
     match operation {
         Operation::Cast(from, to) => convert(count, from, a, to, out),
-        Operation::Unary(Unary::IsNan, _) => map(cast_slice(a), out, |x: f32| x.is_nan().into()),
+        Operation::Unary(Unary::IsNan, _) => {
+            dispatch!(map(cast_slice(a), out, |x: f32| x.is_nan().into()))
+        }
         Operation::Unary(Unary::IsInfinite, _) => {
-            map(cast_slice(a), out, |x: f32| x.is_infinite().into())
+            dispatch!(map(cast_slice(a), out, |x: f32| x.is_infinite().into()))
         }
         Operation::Unary(op, Element::F32) => {
             unary_f32(op, cast_slice(a), &mut cast_slice_mut(out)[..count])
@@ -33,7 +35,7 @@ pub(super) fn apply(operation: Operation, count: usize, [a, b, c]: [&[u8]; 3], o
         Operation::Compare(op, element) => {
             with_arithmetic!(element, T => compare::<T>(op, cast_slice(a), cast_slice(b), out))
         }
-        Operation::Logical(op) => logical(op, a, b, out),
+        Operation::Logical(op) => dispatch!(logical(op, a, b, out)),
         Operation::Select(element) => match element.bits() {
             8 => select::<u8>(a, b, c, out),
             16 => select::<u16>(a, b, c, out),
@@ -145,11 +147,14 @@ fn unary_integer<T: Arithmetic>(op: Unary, x: &[T], out: &mut [T]) {
 
 fn power_f32(base: &[f32], exponent: &[f32], out: &mut [f32]) {
     // Norms square, and the tanh form of GELU cubes.
-    let all = |value: f32| exponent.iter().fold(true, |all, &y| all & (y == value));
+    let all = |value: f32| {
+        exponent.first() == Some(&value)
+            && dispatch!(exponent.iter().fold(true, |all, &y| all & (y == value)))
+    };
     if all(2.0) {
         binary(Binary::Mul, base, base, out);
     } else if all(3.0) {
-        map(base, out, |x| x * x * x);
+        dispatch!(map(base, out, |x| x * x * x));
     } else {
         dispatch!(zip(base, exponent, out, math::pow));
     }
@@ -214,6 +219,7 @@ fn compare<T: Arithmetic>(op: Binary, a: &[T], b: &[T], out: &mut [u8]) {
     )
 }
 
+#[inline(always)]
 fn logical(op: Binary, a: &[u8], b: &[u8], out: &mut [u8]) {
     match op {
         Binary::LogicalAnd => zip(a, b, out, |a, b| a.min(b).min(1)),

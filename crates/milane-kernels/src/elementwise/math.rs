@@ -1,11 +1,11 @@
 //! The elementary functions that only element-wise operations need, each within a few units in the
 //! last place. Those that need f64 inside are branch-free scalar code, for the compiler to vectorize.
 
-use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LN_2};
+use std::f32::consts::{FRAC_1_SQRT_2, LN_2, LOG2_E};
 
 use crate::simd::{
     Vector,
-    math::{erfc_of_positive, exp, polynomial},
+    math::{exp, polynomial, power_of_two},
 };
 
 /// The largest argument of [`sin`], [`cos`] and [`tan`].
@@ -75,10 +75,27 @@ pub(super) fn exp_m1<V: Vector>(x: V) -> V {
     V::select(x.abs().lt(V::splat(0.5)), near_zero, exp(x) - V::splat(1.0))
 }
 
+/// 2^x, to 2e-7, for a result that is then damped.
+#[inline(always)]
+fn exp2<V: Vector>(x: V) -> V {
+    power_of_two(x - x.round()).scale_by_power_of_two(x.round())
+}
+
 #[inline(always)]
 pub(super) fn tanh<V: Vector>(x: V) -> V {
-    let e = exp_m1(V::splat(10.0).min(x.abs()) * V::splat(-2.0));
-    with_sign_of(e / (e + V::splat(2.0)), x)
+    // A minimax fit of (tanh(x) / x - 1) / x² in x², up to 0.625.
+    const NEAR: [f32; 5] = [
+        -0.005_716_867,
+        0.020_650_437,
+        -0.053_743_456,
+        0.133_314_91,
+        -0.333_332_84,
+    ];
+    let (one, square) = (V::splat(1.0), x * x);
+    let near_zero = (polynomial(square, NEAR) * square).mul_add(x, x);
+    let far =
+        one - V::splat(2.0) / (exp2(x.abs().min(V::splat(10.0)) * V::splat(2.0 * LOG2_E)) + one);
+    with_sign_of(V::select(V::splat(0.625).le(x.abs()), far, near_zero), x)
 }
 
 #[inline(always)]
@@ -88,25 +105,27 @@ pub(super) fn softplus<V: Vector>(x: V) -> V {
 
 #[inline(always)]
 pub(super) fn erf<V: Vector>(x: V) -> V {
-    // (-1)^n / (n! (2n + 1)), from n = 9 down.
-    const TAYLOR: [f32; 10] = [
-        -1.0 / 6_894_720.0,
-        1.0 / 685_440.0,
-        -1.0 / 75600.0,
-        1.0 / 9360.0,
-        -1.0 / 1320.0,
-        1.0 / 216.0,
-        -1.0 / 42.0,
-        0.1,
-        -1.0 / 3.0,
-        1.0,
+    // Minimax fits of erf(x) / x - 1 in x², up to 0.93, and of log2(1 - erf(x)) from there to 4.
+    const NEAR: [f32; 6] = [
+        -0.000_597_673_64,
+        0.004_990_949_8,
+        -0.026_765_546,
+        0.112_818_025,
+        -0.376_124_95,
+        0.128_379_15,
     ];
-    let near_zero = x * polynomial(x * x, TAYLOR) * V::splat(FRAC_2_SQRT_PI);
-    let far = with_sign_of(
-        V::splat(1.0) - erfc_of_positive(V::splat(4.5).min(x.abs())),
-        x,
-    );
-    V::select(x.abs().lt(V::splat(0.9)), near_zero, far)
+    const FAR: [f32; 7] = [
+        0.000_253_696,
+        -0.004_124_100_3,
+        0.031_070_5,
+        -0.147_999_06,
+        -0.921_344_34,
+        -1.625_723_5,
+        -0.000_549_876_5,
+    ];
+    let near_zero = polynomial(x * x, NEAR).mul_add(x, x);
+    let far = V::splat(1.0) - exp2(polynomial(x.abs().min(V::splat(4.0)), FAR));
+    V::select(V::splat(0.93).le(x.abs()), with_sign_of(far, x), near_zero)
 }
 
 #[inline(always)]

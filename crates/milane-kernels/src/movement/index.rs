@@ -7,6 +7,7 @@ use crate::{
     arithmetic::{Arithmetic, dispatch_floats, with_arithmetic},
     convert,
     reduce::TASK_ELEMENTS,
+    simd::dispatch,
     with_scratch,
 };
 
@@ -76,23 +77,31 @@ pub struct SliceIndex {
 
 impl SliceIndex {
     /// Lends the row of the table that each pick stands for.
-    fn with_rows(&self, indices: &[u8], work: &mut dyn FnMut(&[i64])) {
+    fn with_rows(&self, pool: &Pool, indices: &[u8], work: &mut dyn FnMut(&[i64])) {
         let depth = self.sizes.len();
-        with_scratch(self.count * depth.max(1), |rows: &mut [i64]| {
-            convert(
-                self.count * depth,
-                self.index,
-                indices,
-                Element::I64,
-                cast_slice_mut(rows),
-            );
-            for pick in 0..self.count {
-                let coordinates = rows[pick * depth..].iter().zip(&self.sizes);
-                rows[pick] = coordinates
-                    .fold(0, |row, (&index, &size)| row * size + position(index, size))
-                    as i64;
-            }
-            work(&rows[..self.count]);
+        with_scratch(self.count, |rows: &mut [i64]| {
+            rows.fill(0);
+            pool.for_chunks(rows, 8 * BLOCK, |start, rows| {
+                with_scratch(BLOCK * depth, |tuples: &mut [i64]| {
+                    for (first, rows) in (start..).step_by(BLOCK).zip(rows.chunks_mut(BLOCK)) {
+                        let tuples = &mut tuples[..rows.len() * depth];
+                        let indices = &indices[self.index.bytes(first * depth)..];
+                        convert(
+                            tuples.len(),
+                            self.index,
+                            indices,
+                            Element::I64,
+                            cast_slice_mut(tuples),
+                        );
+                        dispatch!(match self.sizes[..] {
+                            [size] => flatten(tuples, &[size], rows),
+                            [outer, inner] => flatten(tuples, &[outer, inner], rows),
+                            _ => flatten(tuples, &self.sizes, rows),
+                        });
+                    }
+                });
+            });
+            work(rows);
         });
     }
 
@@ -106,7 +115,7 @@ impl SliceIndex {
         if rows_in_table == 0 || picks.is_empty() {
             return picks.fill(0);
         }
-        self.with_rows(indices, &mut |rows| {
+        self.with_rows(pool, indices, &mut |rows| {
             pool.for_chunks(
                 picks,
                 (2 * TASK_ELEMENTS).next_multiple_of(slice),
@@ -151,7 +160,7 @@ impl SliceIndex {
             (true, false) => rows_in_table,
             (false, _) => self.outer * rows_in_table,
         };
-        self.with_rows(indices, &mut |rows| {
+        self.with_rows(pool, indices, &mut |rows| {
             pool.for_chunks(table, rows_in_task * slice, |start, table| {
                 let owned = start / slice..(start + table.len()) / slice;
                 for outer in owned.start / rows_in_table..owned.end.div_ceil(rows_in_table) {
@@ -178,6 +187,18 @@ impl SliceIndex {
                 with_arithmetic!(addable(self.element), T => add::<T>(cast_slice(pick), cast_slice_mut(row)))
             }
         }
+    }
+}
+
+/// The row that each tuple of indices names. It vectorizes where the number of sizes is constant.
+#[inline(always)]
+fn flatten(tuples: &[i64], sizes: &[usize], rows: &mut [i64]) {
+    for (row, tuple) in rows.iter_mut().zip(tuples.chunks_exact(sizes.len().max(1))) {
+        let mut flat = 0;
+        for axis in 0..sizes.len() {
+            flat = flat * sizes[axis] + position(tuple[axis], sizes[axis]);
+        }
+        *row = flat as i64;
     }
 }
 
@@ -237,11 +258,6 @@ impl ElementIndex {
         let Along { len, inner, .. } = self.table;
         let plane = self.count * inner;
         with_scratch(BLOCK, |places: &mut [i64]| {
-            let (mut base, mut left, mut column) = (
-                picks.start / plane * len * inner,
-                plane - picks.start % plane,
-                picks.start % inner,
-            );
             for first in picks.clone().step_by(BLOCK) {
                 let places = &mut places[..BLOCK.min(picks.end - first)];
                 convert(
@@ -251,15 +267,19 @@ impl ElementIndex {
                     Element::I64,
                     cast_slice_mut(places),
                 );
-                for place in places.iter_mut() {
-                    *place = (base + position(*place, len) * inner + column) as i64;
-                    column = if column + 1 == inner { 0 } else { column + 1 };
-                    (base, left) = if left == 1 {
-                        (base + len * inner, plane)
-                    } else {
-                        (base, left - 1)
-                    };
-                }
+                // Along a run, the place of index 0 stands still or rises by one.
+                let (run, rise) = if inner == 1 { (plane, 0) } else { (inner, 1) };
+                let (mut at, mut rest) = (first, &mut *places);
+                dispatch!(while !rest.is_empty() {
+                    let places = rest
+                        .split_off_mut(..rest.len().min(run - at % run))
+                        .unwrap_or_default();
+                    let base = at / plane * len * inner + at % inner;
+                    at += places.len();
+                    for (step, place) in places.iter_mut().enumerate() {
+                        *place = (base + step * rise + position(*place, len) * inner) as i64;
+                    }
+                });
                 work(first, places);
             }
         });

@@ -45,7 +45,7 @@ impl Plane {
                 2 if in_vectors && self.is_even() => dispatch!(V => self.transpose::<V, 2>()),
                 2 => self.copy_items::<2>(),
                 4 if in_vectors => dispatch!(V => self.transpose::<V, 4>()),
-                4 => self.copy_items::<4>(),
+                4 => dispatch!(self.copy_items::<4>()),
                 8 => self.copy_items::<8>(),
                 _ => self.copy_items::<16>(),
             }
@@ -75,6 +75,7 @@ impl Plane {
         }
     }
 
+    #[inline(always)]
     unsafe fn copy_items<const N: usize>(&self) {
         let item = N as isize;
         // SAFETY: each call passes the columns' own strides; constants let the loop vectorize.

@@ -88,17 +88,17 @@ fn fold_row<T: Copy>(row: &[T], identity: T, op: impl Fn(T, T) -> T + Copy) -> T
     let (groups, rest) = row.as_chunks::<16>();
     let mut total = identity;
     if !groups.is_empty() {
-        let (pairs, odd) = groups.as_chunks::<2>();
-        let mut lanes = [
-            odd.first().copied().unwrap_or([identity; 16]),
-            [identity; 16],
-        ];
-        for pair in pairs {
-            combine(lanes.as_flattened_mut(), pair.as_flattened(), op);
+        let (fours, others) = groups.as_chunks::<4>();
+        let mut lanes = [[identity; 16]; 4];
+        for four in fours {
+            combine(lanes.as_flattened_mut(), four.as_flattened(), op);
         }
         // Hiding the lanes keeps the optimizer from splitting the loop above into short vectors.
         let mut lanes = std::hint::black_box(lanes);
-        for half in [16, 8, 4, 2, 1] {
+        for group in others {
+            combine(&mut lanes[0], group, op);
+        }
+        for half in [32, 16, 8, 4, 2, 1] {
             let (low, high) = lanes.as_flattened_mut().split_at_mut(half);
             combine(low, high, op);
         }

@@ -40,6 +40,15 @@ impl Along {
         self.outer * self.len * self.inner
     }
 
+    /// The widest strips, up to `most`, of which each thread gets one.
+    fn strip_width(&self, pool: &crate::Pool, most: usize) -> usize {
+        let strips = pool.threads().div_ceil(self.outer.max(1));
+        self.inner
+            .div_ceil(strips)
+            .next_multiple_of(64)
+            .clamp(64, most)
+    }
+
     /// Shares out the lines along the axis, in strips of up to `width` neighbours: calls
     /// `strip(outer, columns)` once for each.
     fn for_strips(

@@ -9,6 +9,8 @@ use crate::{
 
 /// Columns whose softmax is taken together.
 const STRIP: usize = 256;
+/// Elements of the rows whose softmax is taken together, so that short rows fill whole vectors.
+const BLOCK: usize = 1024;
 
 /// Softmax along an axis.
 pub fn softmax(pool: &Pool, along: Along, source: &[f32], target: &mut [f32]) {
@@ -16,8 +18,9 @@ pub fn softmax(pool: &Pool, along: Along, source: &[f32], target: &mut [f32]) {
     let target = &mut target[..along.count()];
     if inner == 1 {
         return for_rows(pool, len, source, target, &|source, target| {
-            dispatch!(V => for (x, y) in source.chunks_exact(len).zip(target.chunks_exact_mut(len)) {
-                softmax_row::<V>(x, y);
+            let block = (BLOCK / len).max(1) * len;
+            dispatch!(V => for (x, y) in source.chunks(block).zip(target.chunks_mut(block)) {
+                softmax_rows::<V>(len, x, y);
             })
         });
     }
@@ -83,12 +86,13 @@ fn sum<V: Vector>(row: &[f32], fill: f32, term: impl Fn(V) -> V) -> f32 {
     .sum()
 }
 
+#[allow(clippy::redundant_closure)] // Only a closure can be marked to be inlined.
 #[inline(always)]
-fn softmax_row<V: Vector>(x: &[f32], y: &mut [f32]) {
-    // The maximum may miss a NaN, but the sum does not.
+fn softmax_rows<V: Vector>(len: usize, x: &[f32], y: &mut [f32]) {
     let lowest = f32::NEG_INFINITY;
-    let max = V::splat(
-        fold(
+    for (x, y) in x.chunks_exact(len).zip(y.chunks_exact_mut(len)) {
+        // The maximum may miss a NaN, but the sum does not.
+        let max = fold(
             x,
             lowest,
             V::splat(lowest),
@@ -96,20 +100,44 @@ fn softmax_row<V: Vector>(x: &[f32], y: &mut [f32]) {
             |x| x,
             #[inline(always)]
             |a: V, b| a.max(b),
-        )
-        .max_lane(),
-    );
-    let mut total = V::zero();
-    for (x, y) in x.chunks(V::LANES).zip(y.chunks_mut(V::LANES)) {
-        let e = exp(V::load_or(x, lowest) - max);
-        e.store_some(y);
-        total = total + e;
+        );
+        let max = V::splat(max.max_lane());
+        simd::map(
+            x,
+            y,
+            #[inline(always)]
+            |x: V| x - max,
+        );
     }
-    let scale = V::splat(1.0 / total.sum());
-    simd::map_in_place(
-        y,
+    with_scratch(
+        y.len(),
         #[inline(always)]
-        |e: V| e * scale,
+        |powers: &mut [f32]| {
+            simd::prefetch_bytes(x.as_ptr_range().end.cast(), 4 * x.len().min(BLOCK));
+            simd::map(
+                y,
+                powers,
+                #[inline(always)]
+                |x: V| exp(x),
+            );
+            for (powers, y) in powers.chunks_exact(len).zip(y.chunks_exact_mut(len)) {
+                let scale = V::splat(
+                    sum(
+                        powers,
+                        0.0,
+                        #[inline(always)]
+                        |x: V| x,
+                    )
+                    .recip(),
+                );
+                simd::map(
+                    powers,
+                    y,
+                    #[inline(always)]
+                    |power: V| power * scale,
+                );
+            }
+        },
     );
 }
 
@@ -149,6 +177,9 @@ pub struct LayerNorm<'a> {
     pub len: usize,
     /// Added to the variance.
     pub epsilon: f32,
+    /// Whether the scale and the bias have one value for each row in turn, as instance
+    /// normalization's have for each channel.
+    pub by_row: bool,
     /// One factor for each element of a row.
     pub scale: Option<&'a [f32]>,
     /// One addend for each element of a row.
@@ -164,13 +195,13 @@ impl LayerNorm<'_> {
             // SAFETY: the tasks' rows do not overlap.
             let mut target = unsafe { target.share(rows.clone(), 0..len) };
             dispatch!(bf16 V => for (index, row) in rows.enumerate() {
-                self.row::<V>(&source[row * len..][..len], target.row(index));
+                self.row::<V>(row, &source[row * len..][..len], target.row(index));
             })
         });
     }
 
     #[inline(always)]
-    fn row<V: Vector>(&self, x: &[f32], mut y: FloatsMut) {
+    fn row<V: Vector>(&self, row: usize, x: &[f32], mut y: FloatsMut) {
         // The variance is taken about the mean, since the mean of squares cancels badly.
         let mean = sum(
             x,
@@ -186,14 +217,19 @@ impl LayerNorm<'_> {
             |x: V| (x - center) * (x - center),
         ) / self.len as f32;
         let factor = V::splat((variance + self.epsilon).sqrt().recip());
+        let [(scale, row_scale), (bias, row_bias)] =
+            [(self.scale, 1.0), (self.bias, 0.0)].map(|(values, neutral)| match values {
+                Some(values) if self.by_row => (None, values[row % values.len()]),
+                _ => (values, neutral),
+            });
         for at in (0..x.len()).step_by(V::LANES) {
-            let scale = match self.scale {
+            let scale = match scale {
                 Some(scale) => V::load_or(&scale[at..], 0.0),
-                None => V::splat(1.0),
+                None => V::splat(row_scale),
             };
-            let bias = match self.bias {
+            let bias = match bias {
                 Some(bias) => V::load_or(&bias[at..], 0.0),
-                None => V::zero(),
+                None => V::splat(row_bias),
             };
             y.store(
                 at,

@@ -68,33 +68,37 @@ impl ArgExtreme {
     ) {
         let Along { len, inner, .. } = self.along;
         let positions = Disjoint::new(positions);
-        self.along.for_strips(pool, STRIP, &|outer, columns| {
-            let outputs = outer * inner + columns.start..outer * inner + columns.end;
-            // SAFETY: each strip has its own outputs.
-            let (extremes, positions) = (&extremes[outputs.clone()], unsafe {
-                positions.slice(outputs)
-            });
-            positions.fill(0);
-            let row = |index: usize| (outer * len + index) * inner + columns.start;
-            if inner == 1 {
-                let search = |start| {
-                    with_wide(
-                        self.element,
-                        source,
-                        row(start),
-                        STRIP.min(len - start),
-                        |values| first_match(values, extremes[0]).map(|at| start + at),
-                    )
-                };
-                positions[0] = (0..len).step_by(STRIP).find_map(search).unwrap_or(0) as u32;
-                return;
-            }
-            for index in (0..len).rev() {
-                with_wide(self.element, source, row(index), columns.len(), |values| {
-                    mark_matches(values, extremes, index as u32, positions)
+        self.along.for_strips(
+            pool,
+            self.along.strip_width(pool, STRIP),
+            &|outer, columns| {
+                let outputs = outer * inner + columns.start..outer * inner + columns.end;
+                // SAFETY: each strip has its own outputs.
+                let (extremes, positions) = (&extremes[outputs.clone()], unsafe {
+                    positions.slice(outputs)
                 });
-            }
-        });
+                positions.fill(0);
+                let row = |index: usize| (outer * len + index) * inner + columns.start;
+                if inner == 1 {
+                    let search = |start| {
+                        with_wide(
+                            self.element,
+                            source,
+                            row(start),
+                            STRIP.min(len - start),
+                            |values| first_match(values, extremes[0]).map(|at| start + at),
+                        )
+                    };
+                    positions[0] = (0..len).step_by(STRIP).find_map(search).unwrap_or(0) as u32;
+                    return;
+                }
+                for index in (0..len).rev() {
+                    with_wide(self.element, source, row(index), columns.len(), |values| {
+                        mark_matches(values, extremes, index as u32, positions)
+                    });
+                }
+            },
+        );
     }
 }
 
@@ -119,15 +123,18 @@ fn with_wide<T: Arithmetic, R>(
 
 #[inline(never)]
 fn first_match<T: Arithmetic>(values: &[T], extreme: T) -> Option<usize> {
-    let candidate = |(index, &x): (u32, &T)| {
-        if (x == extreme) | x.is_nan() {
-            index
-        } else {
-            u32::MAX
+    const GROUP: usize = 32;
+    let matches = |x: &T| (*x == extreme) | x.is_nan();
+    let groups = values.as_chunks::<GROUP>().0;
+    let passed = dispatch_floats!(T, {
+        let mut passed = 0;
+        while passed < groups.len() && !groups[passed].iter().fold(false, |any, x| any | matches(x))
+        {
+            passed += 1;
         }
-    };
-    let first = dispatch_floats!(T, (0..).zip(values).map(candidate).fold(u32::MAX, u32::min));
-    (first != u32::MAX).then_some(first as usize)
+        passed * GROUP
+    });
+    Some(passed + values[passed..].iter().position(matches)?)
 }
 
 #[inline(never)]
@@ -168,7 +175,12 @@ impl CumulativeSum {
         // Whole rows are contiguous, so several go at a time.
         let rows = (STRIP / inner.max(1)).max(1);
         let target = Disjoint::new(target);
-        self.along.for_strips(pool, STRIP, &|outer, columns| {
+        let width = if rows > 1 {
+            STRIP
+        } else {
+            self.along.strip_width(pool, STRIP)
+        };
+        self.along.for_strips(pool, width, &|outer, columns| {
             with_scratch(2 * STRIP, |scratch: &mut [T]| {
                 let (sums, tile) = scratch.split_at_mut(columns.len());
                 sums.fill(T::ZERO);
@@ -198,9 +210,10 @@ impl CumulativeSum {
     }
 
     fn scan<T: Arithmetic>(&self, tile: &mut [T], sums: &mut [T]) {
-        let step = |sum: T, x: &mut T| {
+        let exclusive = self.exclusive;
+        let step = move |sum: T, x: &mut T| {
             let next = sum.plus(*x);
-            *x = if self.exclusive { sum } else { next };
+            *x = if exclusive { sum } else { next };
             next
         };
         if let [sum] = sums {
@@ -212,14 +225,17 @@ impl CumulativeSum {
             return;
         }
         let mut rows = tile.chunks_exact_mut(sums.len());
-        while let Some(row) = if self.reversed {
-            rows.next_back()
-        } else {
-            rows.next()
-        } {
-            sums.iter_mut()
-                .zip(row)
-                .for_each(|(sum, x)| *sum = step(*sum, x));
-        }
+        dispatch_floats!(
+            T,
+            while let Some(row) = if self.reversed {
+                rows.next_back()
+            } else {
+                rows.next()
+            } {
+                for (sum, x) in sums.iter_mut().zip(row) {
+                    *sum = step(*sum, x);
+                }
+            }
+        )
     }
 }

@@ -216,6 +216,7 @@ fn layer_norm_survives_a_large_mean() {
     for isa in Isa::available() {
         let norm = LayerNorm {
             len: 70,
+            by_row: false,
             epsilon: 0.0,
             scale: Some(&scale),
             bias: Some(&bias),

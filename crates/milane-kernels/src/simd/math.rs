@@ -45,7 +45,7 @@ pub fn exp<V: Vector>(x: V) -> V {
 
 /// 2^r for |r| ≤ 1/2: a minimax fit, to 2e-7.
 #[inline(always)]
-fn power_of_two<V: Vector>(r: V) -> V {
+pub(crate) fn power_of_two<V: Vector>(r: V) -> V {
     polynomial(
         r,
         [
@@ -79,26 +79,6 @@ pub fn sigmoid<V: Vector>(x: V) -> V {
 #[inline(always)]
 pub fn silu<V: Vector>(x: V) -> V {
     x / (V::splat(1.0) + exp(-x))
-}
-
-/// 1 - erf(x) for x ≥ 0, with a small relative error even in the tail.
-#[inline(always)]
-pub(crate) fn erfc_of_positive<V: Vector>(x: V) -> V {
-    // The Chebyshev fit of Press et al., Numerical Recipes, section 6.2: relative error 1.2e-7.
-    const FIT: [f32; 10] = [
-        0.170_872_77,
-        -0.822_152_23,
-        1.488_515_9,
-        -1.135_204,
-        0.278_868_07,
-        -0.186_288_06,
-        0.096_784_18,
-        0.374_091_96,
-        1.000_023_7,
-        -1.265_512_2,
-    ];
-    let t = V::splat(1.0) / x.mul_add(V::splat(0.5), V::splat(1.0));
-    t * exp((-x).mul_add(x, polynomial(t, FIT)))
 }
 
 /// x · Φ(x), the exact form of GELU, as max(x, 0) - |x| · Φ(-|x|).

@@ -328,8 +328,12 @@ pub(crate) fn prefetch_stream(start: *const u8, len: usize) {
 #[inline(always)]
 pub fn map<V: Vector>(input: &[f32], out: &mut [f32], f: impl Fn(V) -> V) {
     assert_eq!(input.len(), out.len());
-    for (x, y) in input.chunks(V::LANES).zip(out.chunks_mut(V::LANES)) {
-        f(V::load_or(x, 0.0)).store_some(y);
+    let (mut inputs, mut outs) = (input.chunks_exact(V::LANES), out.chunks_exact_mut(V::LANES));
+    for (x, y) in (&mut inputs).zip(&mut outs) {
+        f(V::load(x)).store(y);
+    }
+    if !inputs.remainder().is_empty() {
+        f(V::load_or(inputs.remainder(), 0.0)).store_some(outs.into_remainder());
     }
 }
 

@@ -16,6 +16,8 @@ use crate::{
 
 /// The most values in a band, if one row of output needs no more.
 const BAND_VALUES: usize = 1 << 20;
+/// The pixels in one task of a grouped convolution.
+const GROUPED_PIXELS: usize = 96;
 
 /// One axis of the image that the product reads.
 #[derive(Clone, Copy, Debug)]
@@ -334,30 +336,37 @@ impl Direct {
         // Pixels lie in order, so if the last is in its dense place, all are.
         let is_matrix = self.taps.len() * self.run == inputs
             && pixels[out.rows - 1] as usize == (out.rows - 1) * groups * inputs;
-        let group = |pool: &Pool, group: usize| {
+        let run = |pool: &Pool, rows: Range<usize>, group: usize| {
             let (values, columns) = (
                 values.slice(group * inputs..values.len()),
                 group * outputs..(group + 1) * outputs,
             );
             let a: Lhs = match is_matrix {
-                true => Matrix::strided(values, out.rows, inputs, groups * inputs).into(),
-                false => Patches::new(values, pixels, &self.taps, self.run).into(),
+                true => Matrix::strided(values, out.rows, inputs, groups * inputs)
+                    .block(rows.clone(), 0..inputs)
+                    .into(),
+                false => Patches::new(values, &pixels[rows.clone()], &self.taps, self.run).into(),
             };
             let product = Product::new(
                 a,
                 self.panels.view(&prepared[group * self.panels.bytes()..]),
                 self.precision,
             );
-            // SAFETY: each group is run once, and has its own columns.
-            let out = unsafe { out.share(0..out.rows, columns.clone()) };
-            product
-                .with(epilogue.block(0..out.rows, columns))
-                .run(pool, out);
+            // SAFETY: each group is run once for each pixel, and has its own columns.
+            let out = unsafe { out.share(rows.clone(), columns.clone()) };
+            product.with(epilogue.block(rows, columns)).run(pool, out);
         };
-        if groups >= 2 * pool.threads() {
-            pool.run(groups, |index| group(Pool::serial(), index));
+        // Groups share cache lines, so a task takes all of them, for pixels that stay in its cache.
+        let tasks = out.rows.div_ceil(GROUPED_PIXELS);
+        if groups > 1 && tasks >= 2 * pool.threads() {
+            pool.run(tasks, |task| {
+                let rows = task * GROUPED_PIXELS..out.rows.min((task + 1) * GROUPED_PIXELS);
+                (0..groups).for_each(|group| run(Pool::serial(), rows.clone(), group));
+            });
+        } else if groups >= 2 * pool.threads() {
+            pool.run(groups, |group| run(Pool::serial(), 0..out.rows, group));
         } else {
-            (0..groups).for_each(|index| group(pool, index));
+            (0..groups).for_each(|group| run(pool, 0..out.rows, group));
         }
     }
 }
