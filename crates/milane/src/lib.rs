@@ -65,3 +65,7 @@ pub use options::{AnePlan, Device, Options, PowerPreference};
 pub use scale::GradientScale;
 pub use tensor::Tensor;
 pub use w8a8::W8a8;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/graphs.md")]
+struct GraphsPage;

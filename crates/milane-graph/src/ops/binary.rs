@@ -146,6 +146,15 @@ impl Definition for Where {
 
 impl Operand<'_> {
     /// WebNN's `where`, with this operand as the condition.
+    ///
+    /// ```
+    /// # use milane_graph::{Builder, Type};
+    /// # let builder = Builder::new();
+    /// let x = builder.input("x", Type::f32([4]))?;
+    /// let huber = x.abs()?.lesser(x.scalar(1)?)?.select(((x * x)? / 2.0)?, (x.abs()? - 0.5)?)?;
+    /// assert_eq!(huber.ty(), x.ty());
+    /// # Ok::<(), milane_graph::Error>(())
+    /// ```
     #[doc(alias = "where")]
     pub fn select(self, if_true: Self, if_false: Self) -> Result<Self> {
         self.apply(Where, [if_true, if_false])

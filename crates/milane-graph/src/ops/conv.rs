@@ -404,6 +404,17 @@ impl Definition for ConvTranspose2d {
 
 impl Operand<'_> {
     /// A two-dimensional convolution.
+    ///
+    /// ```
+    /// # use milane_graph::{Builder, Type, ops::*};
+    /// # let builder = Builder::new();
+    /// let image = builder.input("image", Type::f32([1, 3, 224, 224]))?;
+    /// let filter = builder.input("filter", Type::f32([64, 3, 7, 7]))?;
+    /// let sliding = Sliding { padding: [3; 4], strides: [2, 2], ..Sliding::default() };
+    /// let features = image.conv2d(filter, None, Conv2d { sliding, ..Conv2d::default() })?;
+    /// assert_eq!(features.dims(), [1, 64, 112, 112]);
+    /// # Ok::<(), milane_graph::Error>(())
+    /// ```
     pub fn conv2d(self, filter: Self, bias: Option<Self>, options: Conv2d) -> Result<Self> {
         self.apply_optional(options, [Some(filter), bias])
     }

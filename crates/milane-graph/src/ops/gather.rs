@@ -203,6 +203,15 @@ impl Definition for ScatterNd {
 
 impl Operand<'_> {
     /// Takes slices along `axis`.
+    ///
+    /// ```
+    /// # use milane_graph::{Builder, Type};
+    /// # let builder = Builder::new();
+    /// let table = builder.input("table", Type::f32([1000, 64]))?;
+    /// let ids = builder.input("ids", Type::i32([2, 5]))?;
+    /// assert_eq!(table.gather(ids, 0)?.dims(), [2, 5, 64]);
+    /// # Ok::<(), milane_graph::Error>(())
+    /// ```
     pub fn gather(self, indices: Self, axis: usize) -> Result<Self> {
         self.apply(Gather { axis }, [indices])
     }

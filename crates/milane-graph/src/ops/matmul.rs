@@ -141,6 +141,16 @@ impl Definition for Gemm {
 
 impl Operand<'_> {
     /// The matrix product over the last two axes; the other axes broadcast.
+    ///
+    /// ```
+    /// # use milane_graph::{Builder, Type};
+    /// # let builder = Builder::new();
+    /// let a = builder.input("a", Type::f32([8, 1, 2, 3]))?;
+    /// let b = builder.input("b", Type::f32([5, 3, 4]))?;
+    /// assert_eq!(a.matmul(b)?.dims(), [8, 5, 2, 4]);
+    /// assert!(b.matmul(a).is_err());
+    /// # Ok::<(), milane_graph::Error>(())
+    /// ```
     pub fn matmul(self, other: Self) -> Result<Self> {
         self.apply(MatMul::default(), [other])
     }

@@ -310,6 +310,16 @@ impl Builder {
 
 impl<'b> Operand<'b> {
     /// The same elements under another shape; `[0; 0]` is that of a scalar.
+    ///
+    /// ```
+    /// # use milane_graph::{Builder, Dim, Type};
+    /// # let builder = Builder::new();
+    /// let tokens = Dim::named("tokens", 512);
+    /// let x = builder.input("x", Type::f32([tokens.clone(), 384.into()]))?;
+    /// let heads = x.reshape([tokens * 12, 32.into()])?;
+    /// assert_eq!(heads.ty().to_string(), "float32[12*tokens, 32]");
+    /// # Ok::<(), milane_graph::Error>(())
+    /// ```
     pub fn reshape(self, shape: impl IntoIterator<Item: Into<Dim>>) -> Result<Self> {
         let shape = into_dims(shape);
         if shape == self.dims() {
@@ -340,6 +350,15 @@ impl<'b> Operand<'b> {
     }
 
     /// Along each axis, `size` elements from `start`.
+    ///
+    /// ```
+    /// # use milane_graph::{Builder, Type};
+    /// # let builder = Builder::new();
+    /// let x = builder.input("x", Type::f32([4, 10]))?;
+    /// assert_eq!(x.slice([1, 0], [2, 10])?.dims(), [2, 10]);
+    /// assert_eq!(x.slice_strided([1, 0], [2, 10], [1, 3])?.dims(), [2, 4]);
+    /// # Ok::<(), milane_graph::Error>(())
+    /// ```
     pub fn slice(
         self,
         starts: impl IntoIterator<Item: Into<Dim>>,

@@ -212,6 +212,16 @@ impl Operand<'_> {
     }
 
     /// Normalizes over some axes.
+    ///
+    /// ```
+    /// # use milane_graph::{Builder, Type, ops::*};
+    /// # let builder = Builder::new();
+    /// let x = builder.input("x", Type::f32([2, 16, 384]))?;
+    /// let scale = builder.input("scale", Type::f32([384]))?;
+    /// let last_axis = LayerNorm { axes: Some(vec![2]), ..LayerNorm::default() };
+    /// assert_eq!(x.layer_normalization(Some(scale), None, last_axis)?.ty(), x.ty());
+    /// # Ok::<(), milane_graph::Error>(())
+    /// ```
     pub fn layer_normalization(
         self,
         scale: Option<Self>,

@@ -173,6 +173,16 @@ impl Definition for Triangular {
 
 impl Operand<'_> {
     /// Adds a border along each axis.
+    ///
+    /// ```
+    /// # use milane_graph::{Builder, Type, ops::*};
+    /// # let builder = Builder::new();
+    /// let signal = builder.input("signal", Type::f32([100]))?;
+    /// let (beginning, ending) = (vec![2.into()], vec![3.into()]);
+    /// let padded = signal.pad(Pad { beginning, ending, mode: PadMode::Reflection })?;
+    /// assert_eq!(padded.dims(), [105]);
+    /// # Ok::<(), milane_graph::Error>(())
+    /// ```
     pub fn pad(self, options: Pad) -> Result<Self> {
         self.apply(options, [])
     }

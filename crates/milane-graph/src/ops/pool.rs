@@ -186,6 +186,16 @@ impl Definition for Pool2d {
 
 impl Operand<'_> {
     /// The mean of each window.
+    ///
+    /// ```
+    /// # use milane_graph::{Builder, Type, ops::*};
+    /// # let builder = Builder::new();
+    /// let features = builder.input("features", Type::f32([1, 64, 7, 7]))?;
+    /// assert_eq!(features.average_pool2d(PoolOptions::default())?.dims(), [1, 64, 1, 1]);
+    /// let window = PoolOptions { window: Some([3, 3]), ..PoolOptions::default() };
+    /// assert_eq!(features.average_pool2d(window)?.dims(), [1, 64, 5, 5]);
+    /// # Ok::<(), milane_graph::Error>(())
+    /// ```
     pub fn average_pool2d(self, options: PoolOptions) -> Result<Self> {
         self.apply(
             Pool2d {

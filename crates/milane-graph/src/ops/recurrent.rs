@@ -401,6 +401,18 @@ impl<'b> Operand<'b> {
     }
 
     /// An LSTM over `[steps, batch, input]`: hidden state, cell state, and the sequence if asked for.
+    ///
+    /// ```
+    /// # use milane_graph::{Builder, Type, ops::*};
+    /// # let builder = Builder::new();
+    /// let x = builder.input("x", Type::f32([10, 2, 3]))?;
+    /// let weight = builder.input("weight", Type::f32([1, 4 * 5, 3]))?;
+    /// let recurrent = builder.input("recurrent", Type::f32([1, 4 * 5, 5]))?;
+    /// let sequence = Sequence { steps: 10, return_sequence: true, ..Sequence::default() };
+    /// let results = x.lstm(RecurrentOperands::new(weight, recurrent), 5, sequence, Lstm::default())?;
+    /// assert_eq!(results[2].dims(), [10, 1, 2, 5]);
+    /// # Ok::<(), milane_graph::Error>(())
+    /// ```
     pub fn lstm(
         self,
         with: RecurrentOperands<'b>,

@@ -237,6 +237,15 @@ impl Definition for Softmax {
 
 impl Operand<'_> {
     /// Every axis, for reducing them all.
+    ///
+    /// ```
+    /// # use milane_graph::{Builder, Type};
+    /// # let builder = Builder::new();
+    /// let x = builder.input("x", Type::f32([2, 3]))?;
+    /// assert_eq!(x.reduce_sum(x.axes(), false)?.rank(), 0);
+    /// assert_eq!(x.reduce_sum([1], true)?.dims(), [2, 1]);
+    /// # Ok::<(), milane_graph::Error>(())
+    /// ```
     pub fn axes(self) -> std::ops::Range<usize> {
         0..self.rank()
     }
