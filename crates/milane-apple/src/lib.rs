@@ -11,11 +11,13 @@ pub mod coreml;
 mod element;
 #[cfg(any(target_vendor = "apple", objc_standin))]
 mod foundation;
+mod power;
 mod sharing;
-mod store;
+pub mod store;
 mod surface;
 
 pub use chip::{Chip, UnknownChip};
+pub use power::{PowerMeter, Watts};
 pub use sharing::{surface_of, tensor_over};
 pub use store::StoreError;
 pub use surface::{Surface, SurfaceError, SurfaceRead, SurfaceWrite};

@@ -30,7 +30,7 @@ pub struct StoreError {
 }
 
 /// Stores the report about the system that `key` identifies, and tells where.
-pub(crate) fn store(key: &[&str], report: &impl Serialize) -> Result<PathBuf, StoreError> {
+pub fn store(key: &[&str], report: &impl Serialize) -> Result<PathBuf, StoreError> {
     let missing = || StoreError {
         path: "$MILANE_CACHE".into(),
         cause: "not set, and the user has no cache directory".into(),
@@ -46,7 +46,7 @@ pub(crate) fn store(key: &[&str], report: &impl Serialize) -> Result<PathBuf, St
 }
 
 /// The report that was stored under `key`, if any.
-pub(crate) fn stored<T: DeserializeOwned>(key: &[&str]) -> Result<Option<T>, StoreError> {
+pub fn stored<T: DeserializeOwned>(key: &[&str]) -> Result<Option<T>, StoreError> {
     cache_directory().map_or(Ok(None), |cache| read(&path_in(&cache, key)))
 }
 

@@ -3,6 +3,10 @@
 use std::error::Error;
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::sync::Mutex;
+
+/// Notes that wait while the dashboard has the terminal.
+static HELD: Mutex<Option<Vec<String>>> = Mutex::new(None);
 
 /// Replaces the control characters that could drive a terminal. Newlines and tabs stay.
 pub fn printable(text: &str) -> String {
@@ -24,7 +28,26 @@ pub fn print(text: &str) -> io::Result<()> {
 
 /// Writes a line to standard error. A run must outlive its terminal, so a failure is ignored.
 pub fn note(line: impl Display) {
-    let _ = writeln!(io::stderr(), "{}", printable(&line.to_string()));
+    let line = printable(&line.to_string());
+    if let Ok(Some(held)) = HELD.lock().as_deref_mut() {
+        return held.push(line);
+    }
+    let _ = writeln!(io::stderr(), "{line}");
+}
+
+/// Holds notes back until the result is dropped.
+pub fn hold_notes() -> impl Drop {
+    struct Holding;
+    impl Drop for Holding {
+        fn drop(&mut self) {
+            let held = HELD.lock().ok().and_then(|mut it| it.take());
+            held.into_iter().flatten().for_each(note);
+        }
+    }
+    if let Ok(mut held) = HELD.lock() {
+        *held = Some(Vec::new());
+    }
+    Holding
 }
 
 /// Whether the reader of our output has left, as `head` does.

@@ -40,7 +40,7 @@ impl Hardware {
 
     /// Opens the device. Work that `suits_bf16` gets it where it is the faster. On Apple silicon
     /// it is not, since f32 products go to the matrix units. Apple's devices compute in f16.
-    pub(crate) fn open(&self, suits_bf16: bool) -> Result<Context> {
+    pub fn open(&self, suits_bf16: bool) -> Result<Context> {
         self.open_as(self.options(), suits_bf16)
     }
 
@@ -67,6 +67,20 @@ impl Hardware {
         Ok(Context::new(options)?)
     }
 
+    /// The device in words, as a run's first event names it.
+    pub fn describe(context: &Context) -> String {
+        let &Options {
+            device, threads, ..
+        } = context.options();
+        match device {
+            Device::Cpu => format!(
+                "cpu ({threads} thread{})",
+                if threads == 1 { "" } else { "s" }
+            ),
+            _ => format!("{device} ({})", context.description()),
+        }
+    }
+
     /// These choices, and for those left open the `earlier` ones. A precision goes with its device.
     pub(crate) fn or(&self, earlier: &Self) -> Self {
         let device = self.device.or(earlier.device);
@@ -85,18 +99,4 @@ impl Hardware {
 /// Whether compiling costs so much that inputs are better padded to a few shapes.
 pub(crate) fn wants_few_shapes(context: &Context) -> bool {
     context.options().device != Device::Cpu
-}
-
-/// The device in words.
-pub(crate) fn describe(context: &Context) -> String {
-    let &Options {
-        device, threads, ..
-    } = context.options();
-    match device {
-        Device::Cpu => format!(
-            "cpu ({threads} thread{})",
-            if threads == 1 { "" } else { "s" }
-        ),
-        _ => format!("{device} ({})", context.description()),
-    }
 }

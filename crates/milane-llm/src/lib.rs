@@ -22,7 +22,7 @@ mod source;
 mod text;
 pub mod tokenizer;
 pub mod train;
-mod units;
+pub mod units;
 pub mod weights;
 
 pub use config::{Config, GenerationConfig};

@@ -3,7 +3,7 @@
 use std::fmt;
 
 /// A count, such as `135M`.
-pub(crate) struct Count(pub usize);
+pub struct Count(pub usize);
 
 impl fmt::Display for Count {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -12,7 +12,7 @@ impl fmt::Display for Count {
 }
 
 /// An amount of memory or disk, such as `2.41 GiB`.
-pub(crate) struct Bytes(pub u64);
+pub struct Bytes(pub u64);
 
 impl fmt::Display for Bytes {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -22,6 +22,29 @@ impl fmt::Display for Bytes {
             1024.0,
             &[" bytes", " KiB", " MiB", " GiB", " TiB"],
         )
+    }
+}
+
+/// An amount of a unit, such as `571 GFLOP/s`.
+pub struct Si<'a>(pub f64, pub &'a str);
+
+impl fmt::Display for Si<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        scaled(f, self.0, 1000.0, &[" ", " k", " M", " G", " T", " P"])?;
+        f.write_str(self.1)
+    }
+}
+
+/// A time, such as `2.14 ms` or `3h 05m`.
+pub struct Seconds(pub f64);
+
+impl fmt::Display for Seconds {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0 as u64 {
+            ..60 => scaled(f, self.0 * 1e9, 1000.0, &[" ns", " µs", " ms", " s"]),
+            seconds @ 60..3600 => write!(f, "{}m {:02}s", seconds / 60, seconds % 60),
+            seconds => write!(f, "{}h {:02}m", seconds / 3600, seconds / 60 % 60),
+        }
     }
 }
 

@@ -55,6 +55,7 @@ pub use milane_apple::coreml::{
     Route as CoreMlRoute, Statistics as CoreMlStatistics,
 };
 pub use milane_apple::{Chip, Surface};
+pub use milane_apple::{PowerMeter, Watts};
 pub use milane_cpu::{Cpu, StepTime};
 pub use milane_graph::{
     Array, Builder, Costs, Counters, DataType, Delivery, Dim, Element, Error, Format, Graph,

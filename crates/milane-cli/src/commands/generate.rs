@@ -7,6 +7,7 @@ use std::path::PathBuf;
 use milane_llm::generate::{Request, read_prompt};
 
 use crate::flags::{ChatFlags, GeneratorFlags, SamplingFlags};
+use crate::monitor::ProfileFlag;
 use crate::{Result, Shared, output};
 
 const EXAMPLES: &str = "Examples:
@@ -35,6 +36,8 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     logits: Option<PathBuf>,
     #[command(flatten)]
+    profile: ProfileFlag,
+    #[command(flatten)]
     chat: ChatFlags,
     #[command(flatten)]
     sampling: SamplingFlags,
@@ -57,7 +60,7 @@ pub fn run(args: Args, shared: &Shared) -> Result {
     let is_answer = !args.raw && generator.has_chat_template();
     let mut lead = if is_answer { String::new() } else { text };
     let mut written = Ok(());
-    let completion = generator.generate(&prompt, &request, |piece| {
+    let print = |piece: &str| {
         if !shared.json {
             written = output::print(&(std::mem::take(&mut lead) + piece));
         }
@@ -66,6 +69,9 @@ pub fn run(args: Args, shared: &Shared) -> Result {
         } else {
             ControlFlow::Break(())
         }
+    };
+    let completion = args.profile.around(generator.context().clone(), || {
+        Ok(generator.generate(&prompt, &request, print)?)
     })?;
     written?;
     if let Some(path) = &args.logits {

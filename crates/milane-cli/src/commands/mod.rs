@@ -1,5 +1,6 @@
 //! One file for each subcommand, with its `Args` and its `run`.
 
+mod bench;
 mod chat;
 mod completions;
 mod conformance;
@@ -11,6 +12,7 @@ mod export;
 mod generate;
 mod run;
 mod train;
+mod watch;
 
 use crate::{Result, Shared};
 
@@ -26,6 +28,8 @@ pub enum Command {
     Data(data::Args),
     Convert(convert::Args),
     Doctor(doctor::Args),
+    Watch(watch::Args),
+    Bench(bench::Args),
     Completions(completions::Args),
 }
 
@@ -45,6 +49,8 @@ impl Command {
             Self::Data(args) => data::run(args, shared),
             Self::Convert(args) => convert::run(args, shared),
             Self::Doctor(args) => doctor::run(args, shared),
+            Self::Watch(args) => watch::run(args, shared),
+            Self::Bench(args) => bench::run(args, shared),
             Self::Completions(args) => completions::run(args, shared),
         }
     }

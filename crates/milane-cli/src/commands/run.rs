@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use milane::{Context, CoreMlOptions, Device, Options};
 use milane_tools::run::{self, Report, Request};
 
+use crate::monitor::ProfileFlag;
 use crate::{Result, Shared};
 
 const EACH: &str = "each";
@@ -45,6 +46,8 @@ pub struct Args {
     /// Copy tensors to and from Core ML at each run
     #[arg(long)]
     no_reuse: bool,
+    #[command(flatten)]
+    profile: ProfileFlag,
 }
 
 pub fn run(args: Args, shared: &Shared) -> Result {
@@ -83,7 +86,9 @@ pub fn run(args: Args, shared: &Shared) -> Result {
             .ok_or("Core ML failed with every choice of processors")?;
         return reports.try_for_each(verdict);
     }
-    let report = run::run(&Context::new(options)?, request)?;
+    let context = Context::new(options)?;
+    let work = || Ok(run::run(&context, request)?);
+    let report = args.profile.around(context.clone(), work)?;
     shared.report(&report, &report)?;
     verdict(&report)
 }

@@ -6,6 +6,7 @@ use clap::builder::RangedU64ValueParser;
 use milane_llm::train::{Conduct, Outcome, Recipe, Run, Settings};
 
 use crate::flags::ChatFlags;
+use crate::monitor::{ProfileFlag, Watcher};
 use crate::progress::Progress;
 use crate::{Result, Shared, interrupt};
 
@@ -104,6 +105,11 @@ pub struct Args {
     /// Compute activations again in the backward pass [default: when memory is short]
     #[arg(long, visible_alias = "grad-checkpoint", help_heading = "Running")]
     recompute: bool,
+    /// Show the run on a dashboard, as `milane watch` does
+    #[arg(long, help_heading = "Running")]
+    dashboard: bool,
+    #[command(flatten)]
+    profile: ProfileFlag,
 
     #[command(flatten)]
     chat: ChatFlags,
@@ -171,10 +177,19 @@ pub fn run(args: Args, shared: &Shared) -> Result {
         let forecast = Run::forecast(&args.settings(shared))?;
         return shared.report(&forecast, &forecast);
     }
+    let (dashboard, profile) = (args.dashboard, args.profile.clone());
     let run = Run::prepare(&args.settings(shared))?;
     let stop = interrupt::on_any_signal()?;
     let mut progress = Progress::new();
-    let summary = run.train(&stop, |event| progress.show(event))?;
+    let mut watcher = Watcher::default();
+    if dashboard {
+        watcher.open(&run, stop.clone())?;
+    }
+    let summary = profile.around(run.context().clone(), || {
+        Ok(run.train(&stop, |event| watcher.pass(event, &mut progress))?)
+    });
+    drop(watcher);
+    let summary = summary?;
     shared.report(&summary, &summary)?;
     if summary.outcome == Outcome::Stopped {
         interrupt::exit_if_set(&stop);

@@ -2,10 +2,12 @@
 
 use std::fmt;
 use std::path::PathBuf;
+use std::time::UNIX_EPOCH;
 
 use milane::Counters;
 use serde::{Deserialize, Serialize};
 
+use super::usage::Usage;
 use crate::units::{Bytes, Count};
 
 /// Something that happened in a run. Steps count from 1; step 0 is the model before training.
@@ -63,11 +65,18 @@ impl Event {
     }
 }
 
+/// Seconds since 1970.
+pub(super) fn now() -> f64 {
+    UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64()
+}
+
 /// A run's resolved settings. It displays as a few lines for people.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Start {
     /// See [`Event::VERSION`].
     pub version: u32,
+    /// When the process began the run, in seconds since 1970.
+    pub time: Option<f64>,
     /// Steps already done.
     pub step: usize,
     /// Steps in the whole run.
@@ -177,6 +186,13 @@ pub struct Step {
     pub tokens: usize,
     /// The time that it took.
     pub step_ms: f64,
+    /// The part of it that the update took.
+    pub optimizer_ms: Option<f64>,
+    /// The multiplications and additions that the model needs for it.
+    pub flops: Option<u64>,
+    /// About once a second, the use of the machine.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub usage: Option<Usage>,
     /// On a device beside the CPU, the factor that kept the gradients in its range.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub scale: Option<f32>,

@@ -5,6 +5,7 @@ use std::io::{BufRead, BufReader, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
 use super::events::Event;
+use super::tensorboard::Board;
 use crate::error::{At, Error, Result};
 use crate::units::Bytes;
 
@@ -23,6 +24,8 @@ pub(super) const PROGRAMS: &str = "programs";
 pub(super) struct RunFolder {
     path: PathBuf,
     log: File,
+    /// The log again for TensorBoard, once it has been rewound.
+    board: Option<Board>,
 }
 
 impl RunFolder {
@@ -115,6 +118,7 @@ impl RunFolder {
             Ok(()) => Ok(Self {
                 path: path.to_owned(),
                 log,
+                board: None,
             }),
             Err(TryLockError::WouldBlock) => Err(Error::file(
                 path,
@@ -134,15 +138,18 @@ impl RunFolder {
         for dir in [self.path.clone(), self.path.join(BEST)] {
             entries(&dir)?
                 .iter()
-                .filter(|it| is_unfinished(it))
+                .filter(|it| is_unfinished(it) || Board::is_file(it))
                 .try_for_each(|it| remove(it))?;
         }
         let path = self.path.join(Event::FILE);
+        let board = self.board.insert(Board::create(&self.path)?);
         let (mut reader, mut line, mut kept) = (BufReader::new(&self.log), Vec::new(), 0);
         while reader.read_until(b'\n', &mut line).at(&path)? > 0 {
-            let is_whole = line.ends_with(b"\n");
-            if !is_whole || serde_json::from_slice(&line).is_ok_and(|event| !happened(&event)) {
-                break;
+            match serde_json::from_slice(&line) {
+                _ if !line.ends_with(b"\n") => break,
+                Ok(event) if !happened(&event) => break,
+                Ok(event) => board.replay(&event)?,
+                Err(_) => {}
             }
             kept += line.len() as u64;
             line.clear();
@@ -154,7 +161,8 @@ impl RunFolder {
     pub fn log(&mut self, event: &Event) -> Result<()> {
         let path = self.path.join(Event::FILE);
         let line = serde_json::to_string(event).map_err(|cause| Error::file(&path, cause))? + "\n";
-        self.log.write_all(line.as_bytes()).at(path)
+        self.log.write_all(line.as_bytes()).at(path)?;
+        self.board.as_mut().map_or(Ok(()), |it| it.add(event))
     }
 
     /// Puts the events so far on disk.

@@ -33,7 +33,9 @@ mod schedule;
 mod settings;
 mod subject;
 mod summary;
+mod tensorboard;
 mod trainer;
+mod usage;
 
 pub(crate) use defaults::default_seq;
 pub use events::{Event, Outcome, Start, Step, Validation};
@@ -43,3 +45,4 @@ pub(crate) use plan::Plan;
 pub use run::Run;
 pub use settings::{Conduct, Recipe, Settings};
 pub use summary::Summary;
+pub use usage::Usage;

@@ -7,7 +7,7 @@ use milane::{Context, Options, Saving};
 
 use super::checkpoint::{self, Checkpoint, Progress};
 use super::defaults::{self, Hyper};
-use super::events::{Event, Start};
+use super::events::{self, Event, Start};
 use super::folder::{self, RunFolder};
 use super::forecast::Forecast;
 use super::network::Network;
@@ -20,7 +20,7 @@ use super::subject::Subject;
 use super::trainer::Trainer;
 use crate::data::Corpus;
 use crate::error::{Error, Result};
-use crate::hardware;
+use crate::hardware::Hardware;
 use crate::import::ImportedOptimizer;
 use crate::location::absolute;
 use crate::model::{Staging, Values};
@@ -294,6 +294,7 @@ impl Draft {
         } = self.hyper;
         Start {
             version: Event::VERSION,
+            time: Some(events::now()),
             step: self.progress.step,
             steps: self.record.schedule.steps(),
             out: out.to_string_lossy().into_owned().into(),
@@ -302,7 +303,7 @@ impl Draft {
             trainable: model.trained().map(|slot| model.elements(slot)).sum(),
             lora: recipe.lora,
             data: dataset.summary().to_string(),
-            device: hardware::describe(&self.context),
+            device: Hardware::describe(&self.context),
             precision: self.context.options().precision.to_string(),
             batch: batch / self.fit.split,
             seq: dataset.longest(),

@@ -15,6 +15,7 @@ use super::record::Record;
 use super::subject::Subject;
 use super::summary::Summary;
 use super::trainer::Trainer;
+use super::usage::{self, Gauges};
 use crate::error::{At, Error, Result};
 
 const SAVE_INTERVAL: Duration = Duration::from_secs(600);
@@ -41,6 +42,7 @@ struct Caller<'a> {
     paces: Vec<(usize, f64)>,
     /// Those of the last step.
     counts: Option<Counters>,
+    gauges: Gauges,
 }
 
 impl Caller<'_> {
@@ -69,6 +71,7 @@ impl Run {
             listener: &mut listener,
             paces: Vec::new(),
             counts: None,
+            gauges: Gauges::start(),
         };
         let outcome = self
             .train_and_save(caller)
@@ -144,46 +147,57 @@ impl Run {
     }
 
     fn step(&mut self, caller: &mut Caller) -> Result<()> {
+        let Some(mut step) = self.update(caller.stop)? else {
+            return Ok(());
+        };
+        step.usage = caller.gauges.read_if_due();
+        caller.paces.push((step.tokens, step.step_ms));
+        caller.counts = step.counts;
+        caller.tell(&mut self.folder, Event::Step(step))
+    }
+
+    /// Makes the next step, and neither logs nor saves it. It is for benchmarks.
+    pub fn rehearse(&mut self) -> Result<Step> {
+        Ok(self.update(&AtomicBool::new(false))?.unwrap_or_default())
+    }
+
+    /// Gives `None` if it was stopped.
+    fn update(&mut self, stop: &AtomicBool) -> Result<Option<Step>> {
         let (began, step, hyper) = (Instant::now(), self.progress.step + 1, self.hyper);
         let rows = self
             .subject
             .dataset
             .step(hyper.seed, step - 1, hyper.rows());
         let before = self.context().counters();
-        let Some(gradients) = self
-            .trainer
-            .gradients(&rows, self.progress.scale, caller.stop)?
-        else {
-            return Ok(());
+        let Some(gradients) = self.trainer.gradients(&rows, self.progress.scale, stop)? else {
+            return Ok(None);
         };
         self.require_finite("loss", gradients.loss, step)?;
         self.require_finite("gradient", gradients.norm, step)?;
-        let lr = self.record.schedule.rate(step);
+        let (lr, updating) = (self.record.schedule.rate(step), Instant::now());
         self.trainer
             .update(gradients, step, lr, hyper.weight_decay, hyper.clip)?;
         (self.progress.step, self.progress.loss) = (step, Some(gradients.loss));
-        let (tokens, step_ms) = (
-            rows.iter().map(|row| row.inputs()).sum(),
-            began.elapsed().as_micros() as f64 / 1e3,
-        );
-        caller.paces.push((tokens, step_ms));
         self.progress.scale = gradients.next_scale;
         let since = |(now, before): (Counters, Counters)| Counters {
             compiles: now.compiles,
             ..now - before
         };
-        caller.counts = self.context().counters().zip(before).map(since);
-        let event = Step {
+        let counts = self.context().counters().zip(before).map(since);
+        let ms_since = |start: Instant| start.elapsed().as_micros() as f64 / 1e3;
+        Ok(Some(Step {
             step,
             loss: gradients.loss,
             lr,
             grad_norm: gradients.norm,
-            tokens,
-            step_ms,
-            scale: caller.counts.map(|_| gradients.scale),
-            counts: caller.counts,
-        };
-        caller.tell(&mut self.folder, Event::Step(event))
+            tokens: rows.iter().map(|row| row.inputs()).sum(),
+            optimizer_ms: Some(ms_since(updating)),
+            step_ms: ms_since(began),
+            flops: Some(usage::flops(&self.subject.model, &rows)),
+            usage: None,
+            scale: counts.map(|_| gradients.scale),
+            counts,
+        }))
     }
 
     /// Gives `false` if it was stopped. A resumed run then finds the validation still due.

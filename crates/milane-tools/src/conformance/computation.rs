@@ -95,7 +95,9 @@ impl Computation {
     pub fn check(&self, graph: &Graph, context: &Context) -> Result<bool> {
         // A simulated Neural Engine compiles only as many programs as one process may.
         let executable = match context.options() {
-            options if options.device == Device::AneSim => Context::new(options.clone())?.build(graph),
+            options if options.device == Device::AneSim => {
+                Context::new(options.clone())?.build(graph)
+            }
             _ => context.build(graph),
         }?;
         let inputs = graph

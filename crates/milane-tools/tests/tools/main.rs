@@ -1,3 +1,5 @@
 //! The tools, through their public interface.
 
+mod bench;
 mod conformance;
+mod dashboard;

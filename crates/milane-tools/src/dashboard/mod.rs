@@ -1,0 +1,98 @@
+//! A terminal dashboard for training runs, live or finished. It reads only their events.
+
+mod curves;
+mod history;
+mod status;
+mod terminal;
+mod view;
+
+use std::collections::HashSet;
+use std::path::PathBuf;
+use std::{fs, io};
+
+use ratatui::buffer::Buffer;
+use ratatui::layout::Rect;
+use ratatui::text::Span;
+use ratatui::widgets::Widget;
+
+use history::{History, printable};
+use status::Moment;
+pub use status::{State, Status};
+pub use terminal::Exit;
+use view::View;
+
+/// One run, or several side by side.
+#[derive(Debug)]
+pub struct Dashboard {
+    runs: Vec<History>,
+    /// The run whose figures are shown.
+    selected: usize,
+    /// The step that a replay has reached.
+    cursor: Option<usize>,
+    is_playing: bool,
+}
+
+impl Dashboard {
+    /// Opens run folders, or their logs. A folder may still be empty.
+    pub fn open(paths: &[PathBuf]) -> io::Result<Self> {
+        if paths.is_empty() {
+            return Err(io::Error::other("there is no run to watch"));
+        }
+        for path in paths {
+            fs::metadata(path)
+                .map_err(|it| io::Error::new(it.kind(), format!("{}: {it}", path.display())))?;
+        }
+        let mut runs: Vec<History> = paths.iter().map(|it| History::new(it)).collect();
+        if runs.iter().map(|it| &it.name).collect::<HashSet<_>>().len() < runs.len() {
+            runs.iter_mut()
+                .zip(paths)
+                .for_each(|(run, path)| run.name = printable(&path.to_string_lossy()));
+        }
+        let mut dashboard = Self {
+            runs,
+            selected: 0,
+            cursor: None,
+            is_playing: false,
+        };
+        dashboard.refresh();
+        Ok(dashboard)
+    }
+
+    /// Reads the events that are new.
+    pub fn refresh(&mut self) {
+        self.runs.iter_mut().for_each(History::refresh);
+    }
+
+    /// Shows the runs as they were after a step, or with `None` as they are.
+    pub fn seek(&mut self, step: Option<usize>) {
+        self.cursor = step.filter(|&it| it < self.last_step());
+    }
+
+    /// Each run's figures.
+    pub fn statuses(&self) -> Vec<Status> {
+        self.runs
+            .iter()
+            .map(|it| Moment::new(it, self.cursor).status)
+            .collect()
+    }
+
+    /// One frame as plain text.
+    pub fn frame(&self, width: u16, height: u16) -> String {
+        let mut buffer = Buffer::empty(Rect::new(0, 0, width, height));
+        View::new(self, "").render(buffer.area, &mut buffer);
+        let mut text = String::new();
+        for row in buffer.content.chunks(usize::from(width.max(1))) {
+            let (mut line, mut at) = (String::new(), 0);
+            while let Some(cell) = row.get(at) {
+                line += cell.symbol();
+                at += Span::raw(cell.symbol()).width().max(1);
+            }
+            text.extend([line.trim_end(), "\n"]);
+        }
+        text.trim_end().to_owned()
+    }
+
+    fn last_step(&self) -> usize {
+        self.runs.iter().map(History::last_step).max().unwrap_or(0)
+    }
+}
