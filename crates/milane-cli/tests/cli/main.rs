@@ -3,5 +3,6 @@
 mod generating;
 mod prefilling;
 mod resuming;
+mod strangers;
 mod training;
 mod workshop;

@@ -9,7 +9,8 @@ use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
 use super::python_json;
 
 const NAME: &str = "chat template";
-const MAX_STEPS: u64 = 1_000_000;
+/// An instruction costs one, and so do 64 bytes of text.
+const FUEL: u64 = 1_000_000;
 const MAX_DEPTH: usize = 200;
 
 pub(super) struct Jinja(Environment<'static>);
@@ -25,7 +26,7 @@ impl Jinja {
         );
         engine.set_auto_escape_callback(|_| AutoEscape::None);
         engine.set_debug(false);
-        engine.set_fuel(Some(MAX_STEPS));
+        engine.set_fuel(Some(FUEL));
         engine.set_recursion_limit(MAX_DEPTH);
         engine.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         engine.add_filter("tojson", python_json::tojson);

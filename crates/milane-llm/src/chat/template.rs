@@ -11,8 +11,6 @@ use super::{ChatOptions, Conversation, Message, watchdog};
 use crate::error::{Error, Result};
 use crate::tokenizer::Tokenizer;
 
-const MAX_TEXT_BYTES: usize = 64 << 20;
-
 /// Turns conversations into the same text as transformers' `apply_chat_template`.
 #[derive(Clone)]
 pub struct ChatTemplate {
@@ -113,16 +111,9 @@ impl ChatTemplate {
                 .named_tokens()
                 .map(|(role, token)| (role, token.into())),
         );
-        let text = self
-            .jinja
+        self.jinja
             .render(Value::from_pairs(variables))
-            .map_err(template_error)?;
-        if text.len() > MAX_TEXT_BYTES {
-            return Err(Error::Invalid(format!(
-                "the chat template wrote over {MAX_TEXT_BYTES} bytes"
-            )));
-        }
-        Ok(text)
+            .map_err(template_error)
     }
 
     /// What follows a sample answer that has `later` turns after it, up to the first special

@@ -1,7 +1,8 @@
 //! Gives up on a template that runs away.
 //!
-//! The engine's fuel bounds the number of steps, but one step can double a string. So templates
-//! run on a thread of their own, and the caller stops waiting when time or memory runs out.
+//! The engine's fuel bounds its own work, but not compiling, nor the many renderings of one
+//! conversation. So templates run on a thread of their own, and the caller stops waiting when time
+//! or memory runs out.
 
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;

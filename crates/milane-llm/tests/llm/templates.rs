@@ -1,8 +1,8 @@
 //! Chat templates: where the loss falls, and what a stranger's template cannot do.
 
-use milane_llm::Result;
 use milane_llm::chat::{ChatOptions, Message};
 use milane_llm::data::{InspectOptions, inspect};
+use milane_llm::{Result, Tokenizer};
 use serde_json::{Value, json};
 
 use crate::fixtures::{CHATML, Dir, as_people_save, assert_refused};
@@ -31,7 +31,7 @@ fn chat(turns: &[&str]) -> Value {
 }
 
 fn prompt(dir: &Dir) -> Result<String> {
-    dir.tokenizer()
+    Tokenizer::open(dir.name())?
         .chat_template()?
         .unwrap()
         .prompt(&[Message::user(" hi ")], &ChatOptions::default())
@@ -136,22 +136,7 @@ fn a_template_reads_no_file_and_comes_to_an_end() {
             "recursion",
         ),
         (&format!("{{{{ {} }}}}", "(".repeat(100_000)), "recursion"),
-        (
-            &format!("{{{{ 1{} }}}}", "+1".repeat(65_000)),
-            "chat template",
-        ),
-        (
-            &format!("{{{{ x{} }}}}", "|e".repeat(65_000)),
-            "chat template",
-        ),
-        (
-            "{% set n = namespace(s='ab') %}{% for a in range(60) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
-            "chat template",
-        ),
-        (
-            "{% set n = namespace(s=[]) %}{% for a in range(99999) %}{% set n.s = [[[[[[[[n.s]]]]]]]] %}{% endfor %}{{ n.s|tojson }}",
-            "chat template",
-        ),
+        (&" ".repeat(1 << 20), "over the limit of 128 KiB"),
         (
             "{{ raise_exception('roles must alternate') }}",
             "roles must alternate",

@@ -1,5 +1,7 @@
 //! Charts of values against steps.
 
+use std::ops::Range;
+
 use milane_llm::train::Step;
 use ratatui::prelude::*;
 use ratatui::symbols::Marker;
@@ -17,13 +19,14 @@ impl Curve {
         steps: &[Step],
         value: fn(&Step) -> f64,
         columns: u16,
-        last_step: usize,
+        shown: &Range<usize>,
         color: Color,
     ) -> Self {
-        let span = (last_step / (2 * usize::from(columns)).max(1)).max(1);
+        let span = (shown.len() / (2 * usize::from(columns)).max(1)).max(1);
         let mean = |group: &[Step], value: fn(&Step) -> f64| {
             group.iter().map(value).sum::<f64>() / group.len() as f64
         };
+        let steps = &steps[steps.partition_point(|it| it.step < shown.start)..];
         let groups = steps.chunk_by(|a, b| a.step / span == b.step / span);
         Self::new(
             groups.map(|it| (mean(it, |it| it.step as f64), mean(it, value))),
@@ -41,10 +44,11 @@ impl Curve {
     }
 }
 
-/// Draws the curves from step 0 to `last_step`. A tall chart gets the steps under it.
+/// Draws the curves over the `shown` steps. A chart at the side starts at zero.
 pub(super) fn draw(
     curves: &[Curve],
-    last_step: usize,
+    shown: &Range<usize>,
+    is_side: bool,
     block: Block,
     area: Rect,
     buffer: &mut Buffer,
@@ -53,12 +57,13 @@ pub(super) fn draw(
     let (Some(low), Some(high)) = (values().reduce(f64::min), values().reduce(f64::max)) else {
         return block.render(area, buffer);
     };
+    let low = if is_side { low.min(0.0) } else { low };
     let margin = if high > low {
         0.0
     } else {
         (low.abs() / 10.0).max(1e-9)
     };
-    let (low, high, is_tall) = (low - margin, high + margin, area.height >= 9);
+    let (low, high, is_tall) = (low - margin, high + margin, area.height >= 9 && !is_side);
     let levels = if is_tall {
         vec![low, low.midpoint(high), high]
     } else {
@@ -67,9 +72,12 @@ pub(super) fn draw(
     let y_axis = Axis::default()
         .bounds([low, high])
         .labels(levels.into_iter().map(|it| short(it).dim()));
-    let mut x_axis = Axis::default().bounds([0.0, last_step.max(1) as f64]);
+    let mut x_axis = Axis::default().bounds([shown.start, shown.end.max(1)].map(|it| it as f64));
     if is_tall {
-        x_axis = x_axis.labels([0, last_step / 2, last_step].map(|it| it.to_string().dim()));
+        x_axis = x_axis.labels(
+            [shown.start, shown.start.midpoint(shown.end), shown.end]
+                .map(|it| it.to_string().dim()),
+        );
     }
     let datasets = curves.iter().map(|curve| {
         let (marker, kind) = if curve.is_line {
@@ -99,7 +107,7 @@ pub(super) fn short(value: f64) -> String {
         0.01..10.0 => format!("{value:.2}"),
         10.0..100.0 => format!("{value:.1}"),
         100.0..1e4 => format!("{value:.0}"),
-        1e4..1e6 => format!("{:.0}k", value / 1e3),
+        1e4..1e6 => format!("{:.1}k", value / 1e3),
         _ => format!("{value:.1e}"),
     }
 }

@@ -7,6 +7,7 @@ mod terminal;
 mod view;
 
 use std::collections::HashSet;
+use std::ops::Range;
 use std::path::PathBuf;
 use std::{fs, io};
 
@@ -21,6 +22,9 @@ pub use status::{State, Status};
 pub use terminal::Exit;
 use view::View;
 
+/// The share of the steps that the charts show, in hundredths.
+const ZOOMS: [u128; 3] = [100, 80, 20];
+
 /// One run, or several side by side.
 #[derive(Debug)]
 pub struct Dashboard {
@@ -30,6 +34,8 @@ pub struct Dashboard {
     /// The step that a replay has reached.
     cursor: Option<usize>,
     is_playing: bool,
+    /// Which of [`ZOOMS`] is in force.
+    zoom: usize,
 }
 
 impl Dashboard {
@@ -53,6 +59,7 @@ impl Dashboard {
             selected: 0,
             cursor: None,
             is_playing: false,
+            zoom: 0,
         };
         dashboard.refresh();
         Ok(dashboard)
@@ -90,6 +97,13 @@ impl Dashboard {
             text.extend([line.trim_end(), "\n"]);
         }
         text.trim_end().to_owned()
+    }
+
+    /// All the steps, or when zoomed the last ones before the cursor.
+    fn shown(&self) -> Range<usize> {
+        let cursor = self.cursor.filter(|_| self.zoom > 0);
+        let end = cursor.unwrap_or(self.last_step());
+        end - (end as u128 * ZOOMS[self.zoom] / 100) as usize..end
     }
 
     fn last_step(&self) -> usize {

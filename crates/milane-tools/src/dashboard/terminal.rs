@@ -12,8 +12,8 @@ use ratatui::backend::CrosstermBackend;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyEvent, KeyModifiers};
 use ratatui::crossterm::{cursor, execute, terminal};
 
-use super::Dashboard;
 use super::view::View;
+use super::{Dashboard, ZOOMS};
 
 /// How often keys and `close` are looked at, and how often a replay moves.
 const TICK: Duration = Duration::from_millis(50);
@@ -81,7 +81,7 @@ impl Dashboard {
         } else {
             ""
         };
-        let keys = format!("{leaving}  {choosing}←→ seek  space replay  end now");
+        let keys = format!("{leaving}  {choosing}←→ seek  space replay  z zoom");
         let wanted = Arc::new(());
         let events = listen(Arc::downgrade(&wanted));
         let mut drawn: Option<Instant> = None;
@@ -116,6 +116,7 @@ impl Dashboard {
             KeyCode::BackTab | KeyCode::Up => self.selected = (self.selected + runs - 1) % runs,
             KeyCode::Left => self.move_by(-1, ARROW_MOVES),
             KeyCode::Right => self.move_by(1, ARROW_MOVES),
+            KeyCode::Char('z') => self.zoom = (self.zoom + 1) % ZOOMS.len(),
             KeyCode::Home => self.seek(Some(0)),
             KeyCode::End => self.seek(None),
             KeyCode::Char(' ') => {

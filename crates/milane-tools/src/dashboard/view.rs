@@ -1,5 +1,7 @@
 //! One frame of the dashboard.
 
+use std::ops::Range;
+
 use milane_llm::train::Step;
 use milane_llm::units::{Bytes, Count, Seconds, Si};
 use ratatui::layout::Constraint::{Fill, Length};
@@ -25,8 +27,8 @@ const MAX_TABLE_ROWS: usize = 6;
 pub(super) struct View<'a> {
     dashboard: &'a Dashboard,
     runs: Vec<Moment<'a>>,
-    /// Where the charts end.
-    last_step: usize,
+    /// The steps on the charts.
+    shown: Range<usize>,
     keys: &'a str,
 }
 
@@ -78,7 +80,7 @@ impl<'a> View<'a> {
         Self {
             dashboard,
             runs,
-            last_step: dashboard.last_step(),
+            shown: dashboard.shown(),
             keys,
         }
     }
@@ -154,7 +156,7 @@ impl<'a> View<'a> {
 
     fn step_curves(&self, value: fn(&Step) -> f64, area: Rect) -> Vec<Curve> {
         let curve = |(index, run): (usize, &Moment)| {
-            Curve::of_steps(run.steps, value, area.width, self.last_step, color(index))
+            Curve::of_steps(run.steps, value, area.width, &self.shown, color(index))
         };
         self.runs.iter().enumerate().map(curve).collect()
     }
@@ -170,7 +172,10 @@ impl<'a> View<'a> {
         };
         for (index, run) in self.runs.iter().enumerate() {
             lines.push(Curve::new(
-                run.validations.iter().map(|it| (it.step as f64, it.loss)),
+                run.validations
+                    .iter()
+                    .filter(|it| it.step >= self.shown.start)
+                    .map(|it| (it.step as f64, it.loss)),
                 dot_color(index),
                 false,
             ));
@@ -181,7 +186,7 @@ impl<'a> View<'a> {
             "─ training ".fg(color(at)),
             "• validation ".fg(dot_color(at)),
         ];
-        curves::draw(&lines, self.last_step, panel(title), area, buffer);
+        curves::draw(&lines, &self.shown, false, panel(title), area, buffer);
     }
 
     fn small_charts(&self, area: Rect, buffer: &mut Buffer) {
@@ -202,7 +207,8 @@ impl<'a> View<'a> {
             let title = vec![format!(" {name} ").into(), now.unwrap_or_default().bold()];
             curves::draw(
                 &self.step_curves(value, area),
-                self.last_step,
+                &self.shown,
+                true,
                 panel(title),
                 area,
                 buffer,
