@@ -98,7 +98,8 @@ SINGLE_OPS = [
         dict(a=[1], w=normal(1, 2, 3, 2, 2)),
     ),
     (
-        "v = Unsqueeze(x, a) y = Conv<strides=[2,1,2], dilations=[2,1,1], pads=[1,0,0,2,1,1]>(v, w, b)",
+        "v = Unsqueeze(x, a) "
+        "y = Conv<strides=[2,1,2], dilations=[2,1,1], pads=[1,0,0,2,1,1]>(v, w, b)",
         13,
         dict(a=[1], w=normal(3, 1, 3, 2, 2), b=normal(3)),
     ),

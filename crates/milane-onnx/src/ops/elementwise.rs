@@ -2,7 +2,7 @@
 
 use std::f64::consts::PI;
 
-use milane_graph::{DataType, Operand, Result};
+use milane_graph::{Array, DataType, Operand, Result};
 
 use super::Converter::{Many, One};
 use super::Family;
@@ -203,7 +203,10 @@ fn convert<'b>(n: &Node<'_, 'b>, dtype: DataType, to_boolean: bool) -> Result<Op
         return Ok(x);
     }
     // Four-bit integers are read and written only by quantization.
-    let unit = |dtype, value, rank| n.builder().scalar(dtype, value)?.reshape(vec![1; rank]);
+    let unit = |dtype, value, rank: usize| {
+        n.builder()
+            .constant(Array::scalar(dtype, value).reshape(&vec![1; rank.max(1)])?)
+    };
     if x.dtype().bits() == 4 {
         x = x.dequantize_linear(
             unit(DataType::F32, 1, x.rank())?,

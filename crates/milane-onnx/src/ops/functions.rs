@@ -48,7 +48,7 @@ pub(super) fn expm1(x: Operand<'_>) -> Result<Operand<'_>> {
 }
 
 /// The quotient undoes the rounding of `1 + x`.
-fn log1p(x: Operand<'_>) -> Result<Operand<'_>> {
+pub(super) fn log1p(x: Operand<'_>) -> Result<Operand<'_>> {
     let sum = (x + 1.0)?;
     let is_exact = sum
         .equal(x.scalar(1)?)?

@@ -61,7 +61,7 @@ fn gather_nd<'b>(n: &Node<'_, 'b>) -> Result<Operand<'b>> {
         .gather_nd(n.builder().concat([rows.expand(shape)?, indices], last)?)
 }
 
-const REDUCTIONS: &[&str] = &["none", "add", "mul", "max", "min"];
+const REDUCTIONS: &[&str] = &["none", "add", "mul", "max", "min", "mean"];
 
 fn scatter_elements<'b>(n: &Node<'_, 'b>) -> Result<Operand<'b>> {
     let (x, indices, updates) = (n.x()?, n.input(1)?, n.input(2)?);
@@ -124,6 +124,20 @@ fn scatter_flat<'b>(
         "mul" => old * each(x.scalar(1)?)?.reduce_product([1], false),
         "max" => old.max(each(extreme_value(x, false)?)?.reduce_max([1], false)?),
         "min" => old.min(each(extreme_value(x, true)?)?.reduce_min([1], false)?),
+        "mean" => {
+            let add = |to, what| {
+                x.builder()
+                    .apply(ScatterElements { axis: 0, add: true }, [to, targets, what])
+            };
+            let wide = if x.dtype().is_float() {
+                DataType::F32
+            } else {
+                DataType::I64
+            };
+            let (old, updates) = (old.to(wide)?, updates.to(wide)?);
+            let ones = |like: Operand<'b>| x.builder().full(&like.ty(), 1);
+            (add(old, updates)? / add(ones(old)?, ones(updates)?))?.to(x.dtype())
+        }
         _ => x.builder().apply(
             ScatterElements {
                 axis: 0,

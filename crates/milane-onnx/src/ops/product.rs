@@ -40,9 +40,32 @@ fn gemm<'b>(n: &Node<'_, 'b>) -> Result<Operand<'b>> {
         transpose_a: n.flag("transA", false)?,
         transpose_b: n.flag("transB", false)?,
     };
-    n.x()?.gemm(
+    let (a, b, c) = (
+        n.x()?,
         n.input(1)?,
         n.optional(2).filter(|_| options.beta != 0.0),
-        options,
-    )
+    );
+    if a.rank() == 2 {
+        return a.gemm(b, c, options);
+    }
+    // From opset 29 on, `a` may have any rank.
+    let last = a.dims_from(1)?.len() - 1;
+    let swapped = (0..last.saturating_sub(1)).chain([last, last.saturating_sub(1)]);
+    let a = if options.transpose_a && last > 0 {
+        a.transpose(swapped)?
+    } else {
+        a
+    };
+    let rows = a.merge(0..last)?.gemm(
+        b,
+        None,
+        Gemm {
+            transpose_a: false,
+            ..options
+        },
+    )?;
+    let product = rows.regroup(0..1, &a.dims()[..last])?;
+    c.map_or(Ok(product), |c| {
+        product + (c.expand(product.dims())? * options.beta)
+    })
 }

@@ -164,7 +164,7 @@ impl<'b> Pass<'b> {
             (1..=MAX_STEPS).contains(&steps),
             "it has {steps} steps, but must have 1 to {MAX_STEPS}"
         );
-        if self.cell.is_some() && lengths.is_none() {
+        if self.cell.is_some() && self.peephole.is_none() && lengths.is_none() {
             return self.over(x, &self.states);
         }
         let lengths = lengths
@@ -198,10 +198,11 @@ impl<'b> Pass<'b> {
         Ok(states)
     }
 
-    /// The graph's op over the steps of `x`; or a plain RNN's one step.
+    /// The graph's op over the steps of `x`. One step of a plain RNN is spelled out, and so is one
+    /// with peepholes: ONNX's output gate sees the new cell state, and WebNN's the old.
     fn over(&self, x: Operand<'b>, states: &[Operand<'b>]) -> Result<Vec<Operand<'b>>> {
         let [weight, recurrent_weight, bias, recurrent_bias] = self.weights;
-        if let Some(cell) = self.cell {
+        if let (Some(cell), None) = (self.cell, self.peephole) {
             let direction = if self.backward {
                 Direction::Backward
             } else {
@@ -220,7 +221,6 @@ impl<'b> Pass<'b> {
                 recurrent_bias,
                 Some(states[0]),
                 states.get(1).copied(),
-                self.peephole,
             ];
             return x.builder().op(
                 Recurrent {
@@ -239,6 +239,17 @@ impl<'b> Pass<'b> {
             .into_iter()
             .chain(recurrent_bias)
             .try_fold(sum, Operand::add)?;
-        Ok(vec![x.builder().apply(self.activation, [sum])?])
+        let apply = |function: Unary, x: Operand<'b>| x.builder().apply(function, [x]);
+        let (Some(Cell::Lstm(lstm)), Some(peephole)) = (self.cell, self.peephole) else {
+            return Ok(vec![apply(self.activation, sum)?]);
+        };
+        // Input, output, forget, and then the candidate.
+        let ([valve, candidate, output], gates) = (lstm.activations, sum.split_evenly(4, 2)?);
+        let peepholes = peephole.split_evenly(3, 1)?;
+        let open =
+            |gate: usize, cell: Operand<'b>| apply(valve, (gates[gate] + peepholes[gate] * cell)?);
+        let kept = (open(2, states[1])? * states[1])?;
+        let cell = (kept + open(0, states[1])? * apply(candidate, gates[3]))?;
+        Ok(vec![(open(1, cell)? * apply(output, cell))?, cell])
     }
 }

@@ -119,7 +119,13 @@ fn along_rows<'b>(
 fn log_softmax(x: Operand<'_>, axis: usize) -> Result<Operand<'_>> {
     x.in_f32(|x| {
         let shifted = (x - x.reduce_max([axis], true))?;
-        shifted - shifted.exp()?.reduce_log_sum([axis], true)
+        // The greatest element's 1 is kept out of the sum, so that a result near 0 is exact.
+        let is_greatest = shifted.equal(x.scalar(0)?)?;
+        let ties = (is_greatest.cast(DataType::F32)?.reduce_sum([axis], true)? - 1.0)?;
+        let rest = is_greatest
+            .select(x.scalar(0)?, shifted.exp()?)?
+            .reduce_sum([axis], true)?;
+        shifted - super::functions::log1p((rest + ties)?)
     })
 }
 

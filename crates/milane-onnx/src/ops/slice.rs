@@ -105,11 +105,19 @@ fn pad<'b>(n: &Node<'_, 'b>) -> Result<Operand<'b>> {
     let [mut beginning, mut ending] = [(); 2].map(|()| vec![Dim::from(0); x.rank()]);
     for (at, &axis) in axes.iter().enumerate() {
         let [before, after] = [&widths[at], &widths[at + axes.len()]];
-        let [head, tail] =
-            [before, after].map(|width| Dim::from(0) - width.value().unwrap_or(0).min(0));
-        let len = &x.dims()[axis] - &head - &tail;
-        x = x.stride_axis(axis, &head, &len, 1)?;
-        let [before, after] = [before + head, after + tail];
+        // A negative pad cuts, and what it cannot take from the axis comes off the other border.
+        let whole = &x.dims()[axis];
+        let cut = |width: &Dim| Dim::from(0) - width.value().unwrap_or(0).min(0);
+        let (head, tail) = (cut(before), cut(after));
+        let excess = Dim::from((&head + &tail - whole).value().unwrap_or(0).max(0));
+        let len = whole - &head - &tail + &excess;
+        x = x.stride_axis(axis, if len == 0 { &len } else { &head }, &len, 1)?;
+        let (before, after) = (before + head, after + tail);
+        let (before, after) = if after == 0 {
+            (before - excess, after)
+        } else {
+            (before, after - excess)
+        };
         let is_short = !(before.may_be_at_most(&len - 1) && after.may_be_at_most(&len - 1));
         if before == 0 && after == 0 {
         } else if mode == "wrap" || (mode == "reflect" && is_short) {
