@@ -1,6 +1,7 @@
 //! The flags that every subcommand takes.
 
 use std::error::Error;
+use std::ffi::OsString;
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::str::FromStr;
@@ -37,6 +38,9 @@ pub struct Shared {
     /// Print the result as one JSON object on standard output
     #[arg(long, global = true)]
     pub json: bool,
+    /// The command line that starts milane again.
+    #[arg(skip)]
+    pub program: Vec<OsString>,
 }
 
 /// Parses an enum, and lists its variants in the help.

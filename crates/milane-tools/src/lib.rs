@@ -8,6 +8,7 @@ mod graph_file;
 pub mod npz;
 pub mod profile;
 pub mod run;
+pub mod webnn;
 
 pub use graph_file::GraphFile;
 pub mod convert;

@@ -181,9 +181,14 @@ impl Generator {
     /// The tokens of a user's message in the model's chat template. Options left open are those
     /// that the model was trained with.
     pub fn question(&self, text: &str, options: &ChatOptions) -> Result<Vec<u32>> {
+        self.conversation(&[Message::user(text)], options)
+    }
+
+    /// [`Self::question`] for any number of turns.
+    pub fn conversation(&self, messages: &[Message], options: &ChatOptions) -> Result<Vec<u32>> {
         let options = options.clone().or(&self.chat);
         self.tokenizer()?
-            .encode(&self.template()?.prompt(&[Message::user(text)], &options)?)
+            .encode(&self.template()?.prompt(messages, &options)?)
     }
 
     /// Continues `prompt`. After each token, and each chunk of a long prompt, `on_text` gets the new

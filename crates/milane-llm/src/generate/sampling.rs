@@ -1,12 +1,12 @@
 //! Chooses the next token from the logits.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::config::GenerationConfig;
 use crate::error::{Error, Result};
 
 /// How to sample. What is left `None` follows the model's `generation_config.json`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Sampling {
     /// The divisor of the logits; 0 always takes the likeliest token.
     pub temperature: Option<f64>,

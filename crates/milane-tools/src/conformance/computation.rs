@@ -7,9 +7,8 @@ use milane::{Array, Builder, Context, Device, Error, Graph, Operand, Result};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::arguments::{Arguments, Refusal};
-use super::call::call;
 use super::tensor::{Tensor, Tolerance};
+use crate::webnn::{Arguments, Refusal, call};
 
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]

@@ -3,8 +3,6 @@
 //! A file is a list of cases. A *conformance* case computes a graph, and a *validation* case makes
 //! one builder call. `docs/graphs.md` gives the format.
 
-mod arguments;
-mod call;
 mod computation;
 mod html;
 mod report;

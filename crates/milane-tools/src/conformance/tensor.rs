@@ -4,7 +4,7 @@ use milane::{Array, DataType, Error, Number, Result, Type};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::arguments::number;
+use crate::webnn::number;
 
 /// How much of a tensor that is filled with one value is compared.
 const COMPARED_OF_A_FILL: usize = 1000;

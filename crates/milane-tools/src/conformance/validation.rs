@@ -5,9 +5,8 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::Status;
-use super::arguments::{Arguments, Refusal, Result, typed};
-use super::call::call;
 use super::tensor::Descriptor;
+use crate::webnn::{Arguments, Refusal, Result, call, typed};
 
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]

@@ -1,14 +1,15 @@
-//! Makes the builder call that a case names.
+//! Makes the builder call that a name stands for.
 
 use milane::ops::*;
 use milane::{Builder, DataType, Operand};
 
 use super::arguments::{Arguments, Refusal, Result};
+use super::extensions::extension;
 
 type Slots<'b> = Vec<Option<Operand<'b>>>;
 
 /// Adds the WebNN operator `name`, under the label in its options.
-pub(super) fn call<'b>(
+pub fn call<'b>(
     builder: &'b Builder,
     name: &str,
     with: &Arguments<'_, 'b>,
@@ -16,6 +17,9 @@ pub(super) fn call<'b>(
     builder.labeled(&with.or_default::<String>("label")?, || {
         if name == "split" {
             return split(builder, with);
+        }
+        if let Some(results) = extension(builder, name, with)? {
+            return Ok(results);
         }
         let (op, slots) = operator(name, with)?;
         Ok(builder.op(op, &slots)?)

@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 
 /// Why a call gave no operands.
 #[derive(Debug)]
-pub(super) enum Refusal {
+pub enum Refusal {
     /// Rust's types cannot express it, so no program could make this call.
     IllTyped(String),
     /// The builder refused it.
@@ -28,17 +28,18 @@ impl std::fmt::Display for Refusal {
     }
 }
 
-pub(super) type Result<T> = std::result::Result<T, Refusal>;
+pub(crate) type Result<T> = std::result::Result<T, Refusal>;
 
 /// A call's arguments and options, by their names in WebNN.
-pub(super) struct Arguments<'a, 'b> {
+pub struct Arguments<'a, 'b> {
+    /// One entry for each argument, in order; the one named `options` holds more.
     pub list: &'a [Map<String, Value>],
     /// The operand that a JSON value stands for.
     pub resolve: &'a dyn Fn(&Value) -> Result<Operand<'b>>,
 }
 
 impl<'a, 'b> Arguments<'a, 'b> {
-    pub fn raw(&self, name: &str) -> Option<&'a Value> {
+    pub(crate) fn raw(&self, name: &str) -> Option<&'a Value> {
         self.list.iter().find_map(|argument| {
             argument
                 .get(name)
@@ -46,43 +47,39 @@ impl<'a, 'b> Arguments<'a, 'b> {
         })
     }
 
-    pub fn optional<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
+    pub(crate) fn optional<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
         self.raw(name).map(|value| typed(name, value)).transpose()
     }
 
-    pub fn required<T: DeserializeOwned>(&self, name: &str) -> Result<T> {
+    pub(crate) fn required<T: DeserializeOwned>(&self, name: &str) -> Result<T> {
         self.optional(name)?.ok_or_else(|| missing(name))
     }
 
-    pub fn or<T: DeserializeOwned>(&self, name: &str, default: T) -> Result<T> {
+    pub(crate) fn or<T: DeserializeOwned>(&self, name: &str, default: T) -> Result<T> {
         Ok(self.optional(name)?.unwrap_or(default))
     }
 
-    pub fn or_default<T: DeserializeOwned + Default>(&self, name: &str) -> Result<T> {
+    pub(crate) fn or_default<T: DeserializeOwned + Default>(&self, name: &str) -> Result<T> {
         self.or(name, T::default())
     }
 
-    pub fn dims(&self, name: &str) -> Result<Vec<Dim>> {
-        Ok(self
-            .required::<Vec<usize>>(name)?
-            .iter()
-            .map(Dim::from)
-            .collect())
+    pub(crate) fn dims(&self, name: &str) -> Result<Vec<Dim>> {
+        let list: Vec<Value> = self.required(name)?;
+        list.iter().map(|value| dim(name, value)).collect()
     }
 
-    pub fn pair_of_dims(&self, name: &str) -> Result<Option<[Dim; 2]>> {
-        Ok(self
-            .optional::<[usize; 2]>(name)?
-            .map(|sizes| sizes.map(Dim::from)))
+    pub(crate) fn pair_of_dims(&self, name: &str) -> Result<Option<[Dim; 2]>> {
+        let both = |[a, b]: [Value; 2]| Ok([dim(name, &a)?, dim(name, &b)?]);
+        self.optional(name)?.map(both).transpose()
     }
 
     /// A `double`, which may be NaN or infinite.
-    pub fn float(&self, name: &str, default: f64) -> Result<f64> {
+    pub(crate) fn float(&self, name: &str, default: f64) -> Result<f64> {
         Ok(self.number(name, DataType::F32, default)?.to_f64())
     }
 
     /// An `MLNumber` that is meant for `dtype`.
-    pub fn number(&self, name: &str, dtype: DataType, default: f64) -> Result<Number> {
+    pub(crate) fn number(&self, name: &str, dtype: DataType, default: f64) -> Result<Number> {
         let Some(value) = self.raw(name) else {
             return Ok(default.into());
         };
@@ -95,15 +92,15 @@ impl<'a, 'b> Arguments<'a, 'b> {
             .ok_or_else(|| Refusal::IllTyped(format!("{name} is not a number")))
     }
 
-    pub fn optional_operand(&self, name: &str) -> Result<Option<Operand<'b>>> {
+    pub(crate) fn optional_operand(&self, name: &str) -> Result<Option<Operand<'b>>> {
         self.raw(name).map(self.resolve).transpose()
     }
 
-    pub fn operand(&self, name: &str) -> Result<Operand<'b>> {
+    pub(crate) fn operand(&self, name: &str) -> Result<Operand<'b>> {
         self.optional_operand(name)?.ok_or_else(|| missing(name))
     }
 
-    pub fn operand_list(&self, name: &str) -> Result<Vec<Option<Operand<'b>>>> {
+    pub(crate) fn operand_list(&self, name: &str) -> Result<Vec<Option<Operand<'b>>>> {
         let list: Vec<Value> = self.required(name)?;
         list.iter()
             .map(|value| (self.resolve)(value).map(Some))
@@ -111,7 +108,11 @@ impl<'a, 'b> Arguments<'a, 'b> {
     }
 
     /// The first `count` arguments, which are operands, and then the `optional` ones by name.
-    pub fn slots(&self, count: usize, optional: &[&str]) -> Result<Vec<Option<Operand<'b>>>> {
+    pub(crate) fn slots(
+        &self,
+        count: usize,
+        optional: &[&str],
+    ) -> Result<Vec<Option<Operand<'b>>>> {
         let positional = (0..count).map(|index| {
             let value = self
                 .list
@@ -125,12 +126,13 @@ impl<'a, 'b> Arguments<'a, 'b> {
     }
 }
 
-pub(super) fn typed<T: DeserializeOwned>(name: &str, value: &Value) -> Result<T> {
+/// The argument `name` as a `T`.
+pub fn typed<T: DeserializeOwned>(name: &str, value: &Value) -> Result<T> {
     T::deserialize(value).map_err(|cause| Refusal::IllTyped(format!("{name}: {cause}")))
 }
 
 /// A JSON number, or a string such as `"-Infinity"`, `"-0"` or a 64-bit integer.
-pub(super) fn number(value: &Value) -> Option<Number> {
+pub(crate) fn number(value: &Value) -> Option<Number> {
     match value {
         Value::String(text) if text == "-0" => Some(Number::Float(-0.0)),
         Value::String(text) => Number::try_from(text.clone()).ok(),
@@ -138,6 +140,15 @@ pub(super) fn number(value: &Value) -> Option<Number> {
             .as_i64()
             .map(Number::from)
             .or(value.as_f64().map(Number::from)),
+    }
+}
+
+/// A size, or an expression in named dimensions.
+fn dim(name: &str, value: &Value) -> Result<Dim> {
+    if value.is_array() {
+        typed(name, value)
+    } else {
+        typed::<usize>(name, value).map(Dim::from)
     }
 }
 

@@ -1,1 +1,0 @@
-//! The native module of milane's Python package.
