@@ -74,8 +74,8 @@ def save_model(folder: Path, family: str, **changes: Any) -> Any:
     return model
 
 
-def load_model(folder: Path | str) -> Any:
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+def load_model(folder: Path | str, dtype: Any = torch.float32) -> Any:
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
 
 
 def save_tokens(path: Path, count: int) -> list[int]:
@@ -111,7 +111,7 @@ def mean_loss(model: Any, rows: Sequence[Row]) -> Any:
     total, count = torch.zeros(()), 0
     for ids, labels in rows:
         logits, targets = model(torch.tensor([ids[:-1]])).logits[0], torch.tensor(labels[1:])
-        total = total + torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
+        total = total + torch.nn.functional.cross_entropy(logits.float(), targets, reduction="sum")
         count += int((targets != IGNORED).sum())
     return total / count
 

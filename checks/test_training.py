@@ -1,5 +1,10 @@
 """Training against PyTorch, transformers and PEFT, from the same weights and batches."""
 
+import json
+import random
+import subprocess
+import sys
+
 import peft
 import pytest
 import small_models as small
@@ -153,3 +158,54 @@ def test_lora_gradients_of_smollm(milane, tmp_path):
     small.assert_all_close(
         our_gradients(milane, tmp_path / "run", *flags), small.gradients(model, rows)
     )
+
+
+@pytest.mark.slow
+def test_lora_on_wikisql_matches_peft(milane, shared, tmp_path):
+    """Each side draws its own adapter and its own order of rows."""
+    base, data, run = "HuggingFaceTB/SmolLM2-135M", shared / "data/wikisql", tmp_path / "run"
+    steps, batch, lr, warmup = 32, 4, 1e-3, 3
+    recipe = ["--steps", steps, "--batch", batch, "--lr", lr, "--warmup", warmup, "--lora", 8]
+    flags = ["--model", base, "--data", data, "--out", run, "--eval-every", steps, *QUIET]
+    milane("train", *flags, *recipe)
+    before, after = (it["loss"] for it in small.events(run, "validation"))
+
+    def texts(name):
+        return [json.loads(it)["text"] for it in (data / name).read_text().splitlines()]
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base)
+    train, valid = (
+        [([*ids, tokenizer.eos_token_id],) * 2 for ids in tokenizer(texts(name)).input_ids]
+        for name in ["train.jsonl", "valid.jsonl"]
+    )
+    torch.manual_seed(0)
+    settings = peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear")
+    model = peft.get_peft_model(small.load_model(base, torch.bfloat16), settings)
+    random.Random(0).shuffle(train)
+    small.train(model, [train[at * batch :][:batch] for at in range(steps)], lr, warmup, 0.0)
+    with torch.no_grad():
+        theirs = small.mean_loss(model, valid).item()
+
+    question = texts("test.jsonl")[0].split("\nA:")[0] + "\nA:"
+    ask = ["--prompt", question, "--max-tokens", 32, "--stop", "\n"]
+    answers = [milane("generate", "--model", it, *ask)["text"] for it in [base, run]]
+    print(f"{before=} {after=} {theirs=}", question, *answers, sep="\n")
+    assert after == pytest.approx(theirs, rel=0.02)
+    assert ["SELECT" in it and "FROM 1-10015132-16" in it for it in answers] == [False, True]
+
+
+@pytest.mark.slow
+def test_lora_on_the_qwen3_shape_fits_4_gb(milane, tmp_path):
+    small.save_tokens(tmp_path / "data.bin", 1025)
+    flags = ["--model", "qwen3-0.6b", "--scratch", "--lora", 8, "--data", tmp_path / "data.bin"]
+    flags += ["--batch", 1, "--seq", 1024, "--steps", 1, "--max-memory", "4GB", "--device", "cpu"]
+    # A child starts with its parent's peak, so a small process must stand between.
+    script = "import os, sys; print(os.wait4(os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0)[2][2])"
+    command = [sys.executable, "-c", script, milane.path, "train", *flags, "--out", tmp_path / "run"]
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True)
+    peak = int(done.stdout.split()[-1]) * 1024
+    (start,) = small.events(tmp_path / "run", "start")
+    print(f"{peak=} {start=}")
+    assert small.events(tmp_path / "run", "end")[0]["outcome"] == "finished"
+    assert peak < 4e9
+    assert start["memory_bytes"] == pytest.approx(peak, rel=0.1)

@@ -97,7 +97,14 @@ fn read(source: &Source, loading: &Loading, options: &EvalOptions) -> Result<Dat
     if tokenizer.is_none() && corpus.needs_tokenizer() {
         return Err(loading::no_tokenizer(&source.name));
     }
-    let seq = options.seq.unwrap_or(default_seq(&corpus, config));
+    let trained = source
+        .generation
+        .max_length
+        .filter(|_| !corpus.has_rows())
+        .unwrap_or(usize::MAX);
+    let seq = options
+        .seq
+        .unwrap_or(default_seq(&corpus, config).min(trained));
     if seq > config.context {
         return Err(Error::beyond_context(seq, config.context));
     }

@@ -32,3 +32,8 @@ pub use import::ImportedOptimizer;
 pub use loading::{Loading, Quantization};
 pub use source::Source;
 pub use tokenizer::Tokenizer;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/training.md")]
+#[doc = include_str!("../../../docs/generation.md")]
+struct Manual;

@@ -17,7 +17,7 @@ pub struct Args {
     /// Text, JSONL or token (.bin) files, or folders of them
     #[arg(long, value_name = "PATH", num_args = 1.., required = true)]
     data: Vec<PathBuf>,
-    /// Tokens in a window of text, or in the longest row [default: 256; for JSONL up to 2048]
+    /// Tokens in a window of text, or in the longest row [default: 256, or a run's own if less; for JSONL up to 2048]
     #[arg(long)]
     seq: Option<usize>,
     #[command(flatten)]

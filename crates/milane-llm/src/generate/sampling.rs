@@ -26,6 +26,8 @@ pub struct Sampling {
 const DEFAULT_TOP_K: usize = 50;
 /// A token this far below the likeliest, in nats, is never drawn in practice.
 const NEGLIGIBLE: f32 = -30.0;
+/// Logits are searched in blocks of this many, most of which their maximum rules out.
+const BLOCK: usize = 128;
 
 /// The steps follow transformers' order: penalty, temperature, top-k, top-p, min-p.
 pub(crate) struct Sampler {
@@ -35,6 +37,8 @@ pub(crate) struct Sampler {
     min_p: f32,
     penalty: f32,
     rng: fastrand::Rng,
+    /// The largest logit of each block.
+    peaks: Vec<f32>,
     /// Weights and ids of the tokens still in the draw.
     candidates: Vec<(f32, u32)>,
 }
@@ -74,6 +78,7 @@ impl Sampler {
             rng: asked
                 .seed
                 .map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed),
+            peaks: Vec::new(),
             candidates: Vec::new(),
         })
     }
@@ -81,7 +86,12 @@ impl Sampler {
     /// Draws a token to follow `history`.
     pub fn sample(&mut self, logits: &mut [f32], history: &[u32]) -> Result<u32> {
         self.penalize(logits, history);
-        let (likeliest, top) = maximum(logits).ok_or_else(|| Error::not_finite("output"))?;
+        self.peaks.clear();
+        self.peaks.extend(logits.chunks(BLOCK).map(maximum));
+        let top = maximum(&self.peaks);
+        let (_, likeliest) = at_least(top, logits, &self.peaks)
+            .next()
+            .ok_or_else(|| Error::not_finite("output"))?;
         if self.temperature == 0.0 {
             return Ok(likeliest);
         }
@@ -118,9 +128,19 @@ impl Sampler {
     fn shortlist(&mut self, logits: &[f32], top: f32) {
         let likelier = |a: &(f32, u32), b: &(f32, u32)| b.0.total_cmp(&a.0).then(a.1.cmp(&b.1));
         let candidates = &mut self.candidates;
-        let scores = logits.iter().map(|logit| (logit - top) / self.temperature);
+        let mut least = top + NEGLIGIBLE * self.temperature;
+        if (1..self.peaks.len()).contains(&self.top_k) {
+            // The k likeliest tokens are no less likely than the peaks of the k highest blocks.
+            let mut peaks = self.peaks.clone();
+            least = least.max(
+                *peaks
+                    .select_nth_unstable_by(self.top_k - 1, |a, b| b.total_cmp(a))
+                    .1,
+            );
+        }
+        let score = |(logit, id)| ((logit - top) / self.temperature, id);
         candidates.clear();
-        candidates.extend(scores.zip(0..).filter(|&(score, _)| score > NEGLIGIBLE));
+        candidates.extend(at_least(least, logits, &self.peaks).map(score));
         if (1..candidates.len()).contains(&self.top_k) {
             candidates.select_nth_unstable_by(self.top_k, likelier);
             candidates.truncate(self.top_k);
@@ -153,16 +173,28 @@ fn total(candidates: &[(f32, u32)]) -> f32 {
         .sum::<f64>() as f32
 }
 
-/// The first of the largest logits, unless any is not finite.
-fn maximum(logits: &[f32]) -> Option<(u32, f32)> {
-    let (mut index, mut top, mut finite) = (0, f32::NEG_INFINITY, true);
-    for (id, &logit) in logits.iter().enumerate() {
-        finite &= logit.is_finite();
-        if logit > top {
-            (index, top) = (id as u32, logit);
+/// The largest of `values`, or NaN if any is not finite. The lanes become SIMD registers.
+fn maximum(values: &[f32]) -> f32 {
+    const LANES: usize = 8;
+    let (mut tops, mut zeros) = ([f32::NEG_INFINITY; LANES], [0.0; LANES]);
+    let mut take = |values: &[f32]| {
+        for ((top, zero), &value) in tops.iter_mut().zip(&mut zeros).zip(values) {
+            *top = if value > *top { value } else { *top };
+            *zero += value * 0.0;
         }
-    }
-    finite.then_some((index, top))
+    };
+    let (whole, rest) = values.as_chunks::<LANES>();
+    whole.iter().for_each(|lanes| take(lanes));
+    take(rest);
+    tops.into_iter().fold(f32::NEG_INFINITY, f32::max) + zeros.iter().sum::<f32>()
+}
+
+/// The logits that reach `least`, with their ids, in order.
+fn at_least(least: f32, logits: &[f32], peaks: &[f32]) -> impl Iterator<Item = (f32, u32)> {
+    let blocks = logits.chunks(BLOCK).zip((0..).step_by(BLOCK)).zip(peaks);
+    let blocks = blocks.filter(move |(_, peak)| **peak >= least);
+    let all = blocks.flat_map(|((block, first), _)| block.iter().copied().zip(first..));
+    all.filter(move |(logit, _)| *logit >= least)
 }
 
 fn within(name: &str, value: f64, low: f64, high: f64) -> Result<f32> {
@@ -250,6 +282,26 @@ mod tests {
             ..heated(1.0)
         };
         assert_draws(penalized, &[1, 1, 9], [0.1, 0.25, 0.15, 0.25]);
+    }
+
+    #[test]
+    fn top_k_keeps_the_likeliest_of_a_large_vocabulary() {
+        let mut rng = fastrand::Rng::with_seed(0);
+        for top_k in [1, 2, 7, 39, 40, 41, 5000] {
+            let mut logits: Vec<f32> = (0..5003).map(|_| f32::from(rng.u8(..)) / 16.0).collect();
+            let sampling = Sampling {
+                top_k: Some(top_k),
+                ..Sampling::default()
+            };
+            let mut sampler = Sampler::new(&sampling, &GenerationConfig::default()).unwrap();
+            sampler.sample(&mut logits, &[]).unwrap();
+            let mut expected: Vec<u32> = (0..5003).collect();
+            expected.sort_by(|&a, &b| logits[b as usize].total_cmp(&logits[a as usize]));
+            let mut kept: Vec<u32> = sampler.candidates.iter().map(|it| it.1).collect();
+            kept.sort_unstable();
+            expected[..top_k].sort_unstable();
+            assert_eq!(kept, expected[..top_k]);
+        }
     }
 
     #[test]
