@@ -107,11 +107,17 @@ def save_chats(path: Path, chats: Sequence[Sequence[str]], tokenizer: Any) -> li
 
 
 def mean_loss(model: Any, rows: Sequence[Row]) -> Any:
-    """Each row runs alone, so none can see another."""
+    """Each row has a line to itself, padded at its end, so none can see another."""
+
+    def padded(lines: list[list[int]], filler: int) -> Any:
+        tensors = [torch.tensor(it) for it in lines]
+        return torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True, padding_value=filler)
+
     total, count = torch.zeros(()), 0
-    for ids, labels in rows:
-        logits, targets = model(torch.tensor([ids[:-1]])).logits[0], torch.tensor(labels[1:])
-        total = total + torch.nn.functional.cross_entropy(logits.float(), targets, reduction="sum")
+    for batch in (rows[at : at + 8] for at in range(0, len(rows), 8)):
+        logits = model(padded([ids[:-1] for ids, _ in batch], 0)).logits.flatten(0, 1).float()
+        targets = padded([labels[1:] for _, labels in batch], IGNORED).flatten()
+        total = total + torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
         count += int((targets != IGNORED).sum())
     return total / count
 
@@ -160,4 +166,5 @@ def distance(ours: Any, theirs: Any) -> float:
 def assert_all_close(ours: dict[str, Any], theirs: dict[str, Any]) -> None:
     assert ours.keys() == theirs.keys()
     distances = {name: distance(ours[name], theirs[name]) for name in theirs}
-    assert not {name: it for name, it in distances.items() if not it < TOLERANCE}
+    far = {name: it for name, it in distances.items() if not it < TOLERANCE}
+    assert not far, far

@@ -198,10 +198,19 @@ def test_lora_on_wikisql_matches_peft(milane, shared, tmp_path):
 def test_lora_on_the_qwen3_shape_fits_4_gb(milane, tmp_path):
     small.save_tokens(tmp_path / "data.bin", 1025)
     flags = ["--model", "qwen3-0.6b", "--scratch", "--lora", 8, "--data", tmp_path / "data.bin"]
-    flags += ["--batch", 1, "--seq", 1024, "--steps", 1, "--max-memory", "4GB", "--device", "cpu"]
+    flags += ["--batch", 1, "--seq", 1024, "--steps", 1, "--device", "cpu", "--precision", "bf16"]
     # A child starts with its parent's peak, so a small process must stand between.
     script = "import os, sys; print(os.wait4(os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0)[2][2])"
-    command = [sys.executable, "-c", script, milane.path, "train", *flags, "--out", tmp_path / "run"]
+    command = [
+        sys.executable,
+        "-c",
+        script,
+        milane.path,
+        "train",
+        *flags,
+        "--out",
+        tmp_path / "run",
+    ]
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True)
     peak = int(done.stdout.split()[-1]) * 1024
     (start,) = small.events(tmp_path / "run", "start")

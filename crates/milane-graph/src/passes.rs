@@ -28,7 +28,7 @@ pub enum Delivery {
 pub enum Saving {
     /// All that it reads.
     Everything,
-    /// All but norms and gates, which take one pass over values that are kept anyway.
+    /// All but norms, their rotations and gates, which take one pass over values that are kept anyway.
     #[default]
     Costly,
     /// None: it starts again from the block's inputs.
@@ -36,14 +36,19 @@ pub enum Saving {
 }
 
 impl Saving {
-    fn recomputes(self, op: &Op) -> bool {
+    fn recomputes(self, graph: &Graph, node: &Node) -> bool {
+        let op = &node.op;
         let is_free = matches!(
             op,
             Op::Constant(_) | Op::Lengths(_) | Op::Reshape(_) | Op::Expand(_)
         );
         match self {
             Self::Everything => is_free,
-            Self::Costly => is_free || matches!(op, Op::RmsNorm(_) | Op::SwiGlu(_)),
+            Self::Costly => match op {
+                Op::RmsNorm(_) | Op::SwiGlu(_) => true,
+                Op::Rope(_) => matches!(graph.producer(node.input(0)).op, Op::RmsNorm(_)),
+                _ => is_free,
+            },
             Self::Nothing => true,
         }
     }
@@ -232,7 +237,7 @@ impl Cut<'_> {
                 .any(|value| needed[value.0] && !self.ports.contains_key(value));
             let is_wanted =
                 matches!(node.op, Op::Update(_)) || missing && !matches!(node.op, Op::State(_));
-            if is_wanted && (id >= self.forward_len || self.saving.recomputes(&node.op)) {
+            if is_wanted && (id >= self.forward_len || self.saving.recomputes(whole, node)) {
                 node.inputs().for_each(|value| needed[value.0] = true);
                 computed.push(node);
             }

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::ops::ControlFlow;
 use std::path::PathBuf;
+use std::sync::atomic::AtomicBool;
 
 use serde::Serialize;
 
@@ -73,7 +74,8 @@ pub fn evaluate(
         let chunk: Vec<Row> = rows.by_ref().take(lines * BATCHES_AT_ONCE).collect();
         let targets: usize = chunk.iter().map(Row::targets).sum();
         for batch in pack(&chunk, plan.packing) {
-            sum += network.loss(&batch)? * targets as f64;
+            let loss = network.loss(&batch, &AtomicBool::new(false))?;
+            sum += loss.unwrap_or_default() * targets as f64;
             tokens += batch.target_tokens;
             if progress(tokens, dataset.summary().target_tokens).is_break() {
                 break 'rows;

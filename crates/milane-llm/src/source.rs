@@ -95,6 +95,7 @@ impl Source {
                 commit,
             } => {
                 let config = Config::read(&folder.require(Config::FILE)?)?;
+                require_saved(&folder, Weights::FILE)?;
                 let weights = Some(Weights::open_folder(folder.path())?.for_model(&config)?);
                 let mut source = Self {
                     weights,
@@ -160,6 +161,7 @@ impl Source {
     }
 
     fn adapt(&mut self, folder: Folder) -> Result<()> {
+        require_saved(&folder, Adapter::WEIGHTS)?;
         self.require_weights()?;
         self.adapter = Some(Adapter::open(&folder, &self.config, &self.base())?);
         self.add_folder(folder)
@@ -242,6 +244,15 @@ impl Source {
             .any(|it| is(it.path()) || holds(it.path()))
             || self.checkpoint.as_deref().is_some_and(is)
     }
+}
+
+/// Refuses a run that has not written its `weights` yet.
+fn require_saved(folder: &Folder, weights: &str) -> Result<()> {
+    if folder.find(weights)?.is_some() || folder.find(crate::train::RECORD)?.is_none() {
+        return Ok(());
+    }
+    let cause = "is a run with no saved weights; wait for its first checkpoint, or continue it with `milane train --resume`";
+    Err(Error::file(folder.path(), cause))
 }
 
 fn is_adapter(folder: &Folder) -> Result<bool> {

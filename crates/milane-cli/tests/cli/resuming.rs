@@ -242,4 +242,6 @@ fn refuses_a_short_state_and_a_newer_version() {
     let weights = shop.read("run/model.safetensors");
     shop.write("run/model.safetensors", &weights[..weights.len() / 2]);
     shop.refuses("generate --model run", &["model.safetensors", "cut off"]);
+    fs::remove_file(shop.path("run/model.safetensors")).unwrap();
+    shop.refuses("generate --model run", &["no saved weights", "--resume"]);
 }

@@ -101,6 +101,8 @@ pub(crate) struct Staging {
     adapter: Format,
     /// The type of the embedding's plain table.
     pub(super) table: DataType,
+    /// Whether that table has neither a file nor a master to lie in.
+    has_loose_table: bool,
     /// Whether there is a backward pass.
     pub is_training: bool,
 }
@@ -128,6 +130,7 @@ impl Staging {
             base: quantized.unwrap_or(base),
             adapter: product,
             table: data_type(dtype),
+            has_loose_table: values.base.is_none() && dtype != Dtype::F32,
             is_training,
         })
     }
@@ -155,12 +158,12 @@ impl Staging {
                 } if model.is_staged(slot) => format_bits(format) * (1 + u64::from(transposed_too)),
                 _ => 0,
             };
-            staged
-                + if self.is_training && model.trains(slot) {
-                    4 * 32
-                } else {
-                    0
-                }
+            let plain = match slot {
+                _ if self.is_training && model.trains(slot) => 4 * 32,
+                Slot::EMBEDDING if self.has_loose_table => 16,
+                _ => 0,
+            };
+            staged + plain
         };
         model
             .slots()

@@ -1,5 +1,7 @@
 //! What a user who sets nothing gets.
 
+use serde::{Deserialize, Serialize};
+
 use super::settings::Recipe;
 use crate::config::{Config, GenerationConfig};
 use crate::data::Corpus;
@@ -11,7 +13,8 @@ const MAX_STEPS: usize = 10_000;
 const MAX_WARMUP: usize = 100;
 
 /// The three kinds of run.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub(super) enum Kind {
     Scratch,
     Full,

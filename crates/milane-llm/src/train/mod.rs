@@ -39,6 +39,7 @@ mod usage;
 
 pub(crate) use defaults::default_seq;
 pub use events::{Event, Outcome, Start, Step, Validation};
+pub(crate) use folder::RECORD;
 pub use forecast::{Dispatch, Forecast};
 pub(crate) use network::Network;
 pub(crate) use plan::Plan;

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use milane::{Context, gradient_name};
 
@@ -47,18 +48,32 @@ impl Network {
         })
     }
 
-    /// The weighted sum of the batch's losses.
-    pub fn loss(&mut self, batch: &Batch) -> Result<f64> {
-        self.run(batch, &batch.weights, None)
+    /// The weighted sum of the batch's losses, or `None` once `stop` is set.
+    pub fn loss(&mut self, batch: &Batch, stop: &AtomicBool) -> Result<Option<f64>> {
+        self.run(batch, &batch.weights, None, stop)
     }
 
     /// The same, and `scale` times its gradients, summed into each trained weight's `.grad`.
-    pub(super) fn backpropagate(&mut self, batch: &Batch, scale: f32, sum: Sum) -> Result<f64> {
+    pub(super) fn backpropagate(
+        &mut self,
+        batch: &Batch,
+        scale: f32,
+        sum: Sum,
+        stop: &AtomicBool,
+    ) -> Result<Option<f64>> {
         let weights: Vec<f32> = batch.weights.iter().map(|weight| weight * scale).collect();
-        Ok(self.run(batch, &weights, Some(sum))? / f64::from(scale))
+        Ok(self
+            .run(batch, &weights, Some(sum), stop)?
+            .map(|loss| loss / f64::from(scale)))
     }
 
-    fn run(&mut self, batch: &Batch, weights: &[f32], sum: Option<Sum>) -> Result<f64> {
+    fn run(
+        &mut self,
+        batch: &Batch,
+        weights: &[f32],
+        sum: Option<Sum>,
+        stop: &AtomicBool,
+    ) -> Result<Option<f64>> {
         if batch.seq != self.seq {
             self.seq = batch.seq;
             self.passes.clear();
@@ -77,8 +92,13 @@ impl Network {
         if self.plan.packed {
             self.tensors.write(port::SEGMENTS, &batch.segments)?;
         }
-        self.passes[&sum].iter().try_for_each(Call::run)?;
-        Ok(self.tensors.read(LOSS)?[0].into())
+        for call in &self.passes[&sum] {
+            if stop.load(Ordering::Relaxed) {
+                return Ok(None);
+            }
+            call.run()?;
+        }
+        Ok(Some(self.tensors.read(LOSS)?[0].into()))
     }
 
     fn bind(&mut self, block: Block, at: usize) -> Result<Call> {

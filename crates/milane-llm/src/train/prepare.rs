@@ -158,7 +158,8 @@ impl Draft {
         };
         let progress = checkpoint.map_or(first, |it| it.progress);
         recipe.lr = recipe.lr.or(imported.map(|it| it.lr.into()));
-        let hyper = Hyper::resolve(&mut recipe, subject.kind(), &model.config);
+        let kind = earlier.map_or(subject.kind(), |it| it.kind);
+        let hyper = Hyper::resolve(&mut recipe, kind, &model.config);
         Settings {
             recipe: recipe.clone(),
             ..settings.clone()
@@ -202,6 +203,7 @@ impl Draft {
             version: Record::VERSION,
             data,
             fingerprint,
+            kind,
             recipe,
             conduct,
             schedule,

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use milane::AnePlan;
 use serde::{Deserialize, Serialize};
 
+use super::defaults::Kind;
 use super::folder::RECORD;
 use super::schedule::Schedule;
 use super::settings::{Conduct, Recipe, Settings};
@@ -20,6 +21,7 @@ pub(super) struct Record {
     pub data: Vec<PathBuf>,
     /// Of the tokens and the tokenizer.
     pub fingerprint: String,
+    pub kind: Kind,
     /// With every default filled in.
     pub recipe: Recipe,
     pub conduct: Conduct,

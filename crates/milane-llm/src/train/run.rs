@@ -210,7 +210,7 @@ impl Run {
             .unwrap_or(steps.div_ceil(VALIDATIONS));
         // A model that knows something is measured before it is changed.
         let is_due = if step == 0 {
-            self.subject.kind() != Kind::Scratch
+            self.record.kind != Kind::Scratch
         } else {
             step.is_multiple_of(every) || step == steps
         };

@@ -1,6 +1,6 @@
 //! One step of training: gradients over micro-batches, then one update.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::AtomicBool;
 
 use milane::{GradientScale, Role};
 
@@ -66,11 +66,10 @@ impl Trainer {
         let (loss, scale) = next_scale.run(&context, |scale| -> Result<_> {
             let (mut loss, mut sum) = (0.0, Sum::Start);
             for batch in &batches {
-                if stop.load(Ordering::Relaxed) {
+                let Some(part) = self.network.backpropagate(batch, scale, sum, stop)? else {
                     return Ok(None);
-                }
-                loss += self.network.backpropagate(batch, scale, sum)?;
-                sum = Sum::Continue;
+                };
+                (loss, sum) = (loss + part, Sum::Continue);
             }
             Ok(Some(loss))
         })?;
@@ -113,13 +112,10 @@ impl Trainer {
 
     /// The mean loss of these rows, or `None` once `stop` is set.
     pub fn loss(&mut self, rows: &[Row], stop: &AtomicBool) -> Result<Option<f64>> {
-        let mut loss = 0.0;
-        for batch in pack(rows, self.network.plan.packing) {
-            if stop.load(Ordering::Relaxed) {
-                return Ok(None);
-            }
-            loss += self.network.loss(&batch)?;
-        }
-        Ok(Some(loss))
+        let batches = pack(rows, self.network.plan.packing);
+        batches
+            .iter()
+            .map(|batch| self.network.loss(batch, stop))
+            .sum()
     }
 }

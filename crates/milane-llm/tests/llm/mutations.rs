@@ -4,12 +4,14 @@
 
 use std::panic::{self, AssertUnwindSafe};
 use std::path::Path;
+use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 use std::{env, fs};
 
 use fastrand::Rng;
 use milane_llm::data::{Corpus, DataOptions, Dataset};
 use milane_llm::export::Format;
+use milane_llm::train::{Run, Settings};
 use milane_llm::{Config, Result, Source, Tokenizer};
 use serde_json::json;
 
@@ -188,4 +190,44 @@ fn jsonl_rows_and_their_template() {
     fuzz(&dir.join("chat_template.jinja"), || {
         read(&Tokenizer::open(dir.name())?)
     });
+}
+
+#[test]
+fn saved_runs() {
+    let dir = Dir::new();
+    Config::llama(8, 4, 4, 1, (2, 1), 4)
+        .save(dir.path(), "float32")
+        .unwrap();
+    let mut settings = Settings {
+        data: vec![dir.write("a.bin", [1, 0, 2, 0, 3, 0].repeat(20))],
+        out: Some(dir.join("saved")),
+        steps: Some(3),
+        stop_after: Some(1),
+        ..Settings::default()
+    };
+    settings.recipe.model = Some(format!("{}/config.json", dir.name()));
+    settings.conduct.hardware.threads = Some(1);
+    let train = |settings: &Settings| {
+        Run::prepare(settings)?
+            .train(&AtomicBool::new(false), |_| {})
+            .map(drop)
+    };
+    train(&settings).unwrap();
+    let resume = || {
+        let copy = Dir::new();
+        for name in ["config.json", "metrics.jsonl", "run.json", "run.state"] {
+            copy.write(name, fs::read(dir.join("saved").join(name)).unwrap());
+        }
+        let (data, out) = (settings.data.clone(), Some(copy.path().to_owned()));
+        train(&Settings {
+            data,
+            out,
+            resume: true,
+            stop_after: Some(2),
+            ..Settings::default()
+        })
+    };
+    for name in ["metrics.jsonl", "run.json", "run.state"] {
+        fuzz(&dir.join("saved").join(name), resume);
+    }
 }
