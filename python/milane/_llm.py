@@ -36,7 +36,7 @@ class Source(TypedDict, total=False):
 
 
 class Loading(Source, Hardware, total=False):
-    pass
+    prefill_device: str
 
 
 class Request(Chat, total=False):
@@ -56,7 +56,7 @@ class Generation(Loading, Request, total=False):
     pass
 
 
-class Evaluation(Loading, Chat, total=False):
+class Evaluation(Source, Hardware, Chat, total=False):
     seq: int
 
 

@@ -109,7 +109,6 @@ fn model(py: Python<'_>, mut given: Given) -> Result<(Source, Loading)> {
             &[("int8", Quantization::Int8), ("int4", Quantization::Int4)],
         )?,
         scratch: or_default(&mut given, "scratch")?,
-        ..Loading::default()
     };
     let (model, adapter) = (
         or_default(&mut given, "model")?,
@@ -225,9 +224,15 @@ pub struct Generator(Mutex<milane_llm::generate::Generator>);
 impl Generator {
     #[new]
     fn new(options: &Bound<'_, PyDict>) -> Result<Self> {
-        let (source, loading) = model(options.py(), json::object(options)?)?;
+        let mut given = json::object(options)?;
+        let prefill_device = field(&mut given, "prefill_device")?;
+        let (source, loading) = model(options.py(), given)?;
         let generator = interruptibly(options.py(), move || {
-            milane_llm::generate::Generator::new(&source, &loading)
+            let mut generator = milane_llm::generate::Generator::new(&source, &loading)?;
+            if let Some(device) = prefill_device {
+                generator.prefill_on(&source, device)?;
+            }
+            Ok(generator)
         })?;
         Ok(Self(Mutex::new(generator)))
     }

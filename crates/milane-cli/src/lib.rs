@@ -4,6 +4,7 @@
 mod commands;
 mod flags;
 mod interrupt;
+mod monitor;
 mod output;
 mod progress;
 mod shared;

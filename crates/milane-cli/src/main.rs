@@ -1,13 +1,3 @@
-//! The `milane` command. It parses flags and prints results; the libraries do the work.
-#![deny(unsafe_code)]
-
-mod commands;
-mod flags;
-mod interrupt;
-mod monitor;
-mod output;
-mod progress;
-mod shared;
 //! The `milane` executable.
 
 use std::env;

@@ -1,9 +1,8 @@
 //! `milane doctor`
 
 use std::process::Command;
-use std::{env, io};
 
-use milane::{Device, Options};
+use milane::Device;
 use milane_tools::doctor::{self, Report};
 
 use crate::{Result, Shared};
@@ -27,7 +26,7 @@ pub fn run(args: Args, shared: &Shared) -> Result {
     if args.serve {
         return Ok(doctor::serve(&options)?);
     }
-    let report = Report::gather(&options, child(&options)?)?;
+    let report = Report::gather(&options, child(shared))?;
     shared.report(&report, &report)?;
     Ok(report.verdict()?)
 }
@@ -35,13 +34,15 @@ pub fn run(args: Args, shared: &Shared) -> Result {
 /// Before any other command uses the Neural Engine for the first time, probes it.
 pub fn probe_if_new(shared: &Shared) -> Result {
     if shared.device == Some(Device::Ane) {
-        doctor::probe_once(child(&shared.hardware().options())?);
+        doctor::probe_once(child(shared));
     }
     Ok(())
 }
 
-fn child(options: &Options) -> io::Result<Command> {
-    let mut command = Command::new(env::current_exe()?);
+fn child(shared: &Shared) -> Command {
+    let options = shared.hardware().options();
+    let mut command = Command::new(&shared.program[0]);
+    command.args(&shared.program[1..]);
     command.args([
         "doctor",
         "--serve",
@@ -50,5 +51,5 @@ fn child(options: &Options) -> io::Result<Command> {
         "--chip",
         &options.chip.to_string(),
     ]);
-    Ok(command)
+    command
 }
