@@ -13,6 +13,9 @@ use safetensors::tensor::TensorView;
 use crate::machine::lock;
 use crate::{Result, Settings};
 
+/// NumPy would take minutes over larger values.
+const MAX_VALUE_BYTES: usize = 16 << 20;
+
 /// The files of one program.
 pub(crate) struct Recording {
     /// Their path without an extension, until the values are written.
@@ -46,10 +49,12 @@ impl Recording {
         lock(&self.stem).is_some()
     }
 
-    /// Writes the dense values of a run of `function`, unless an earlier run's were written.
+    /// Writes the dense values of a run of `function`, if it is the first and they are small.
     pub fn finish(&self, function: &str, values: &[(Port, &[u8])]) -> Result<()> {
+        let size: usize = values.iter().map(|(_, bytes)| bytes.len()).sum();
         let Some(path) = lock(&self.stem)
             .take()
+            .filter(|_| size <= MAX_VALUE_BYTES)
             .map(|stem| stem.with_extension("safetensors"))
         else {
             return Ok(());

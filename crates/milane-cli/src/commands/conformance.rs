@@ -36,7 +36,9 @@ pub struct Args {
 }
 
 pub fn run(args: Args, shared: &Shared) -> Result {
-    let first = shared.hardware().options();
+    let mut first = shared.hardware().options();
+    // Thousands of tiny models would push the user's own out of the cache.
+    first.coreml.cache_bytes = 0;
     let devices = [first.device].into_iter().chain(args.also);
     let contexts = devices.map(|device| {
         Context::new(milane::Options {

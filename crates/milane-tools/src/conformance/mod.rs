@@ -37,6 +37,7 @@ struct Case {
     /// Its place in the file, from 1.
     number: usize,
     name: String,
+    required: bool,
     kind: Kind,
 }
 
@@ -110,6 +111,7 @@ impl Case {
             number: self.number,
             name: self.name.clone(),
             op: op.to_owned(),
+            required: self.required,
             status,
         }
     }
@@ -152,6 +154,7 @@ fn read(path: &Path) -> Result<Vec<Case>, Box<dyn std::error::Error>> {
             file: file.to_string(),
             number,
             name: entry["name"].as_str().unwrap_or_default().to_owned(),
+            required: entry["required"].as_bool().unwrap_or(true),
             kind: kind.map_err(|cause| format!("case {number}: {cause}"))?,
         })
     };

@@ -43,6 +43,8 @@ pub struct Outcome {
     pub name: String,
     /// Its operator, or `subgraph` if it has several.
     pub op: String,
+    /// Whether every implementation must pass it.
+    pub required: bool,
     /// The verdict.
     #[serde(flatten)]
     pub status: Status,
@@ -180,6 +182,7 @@ impl fmt::Display for Report {
 struct Summary<'a> {
     #[serde(flatten)]
     counts: Counts,
+    required: Counts,
     failures: Vec<&'a Outcome>,
 }
 
@@ -187,6 +190,7 @@ impl<'a> Summary<'a> {
     fn of(outcomes: &'a [Outcome]) -> Self {
         Self {
             counts: Counts::of(outcomes),
+            required: Counts::of(outcomes.iter().filter(|outcome| outcome.required)),
             failures: failures(outcomes).map(|(outcome, _)| outcome).collect(),
         }
     }

@@ -152,3 +152,26 @@ fn the_cpu_passes_web_platform_tests() {
     } = Counts::of(&report.validation);
     assert_eq!((passed, failed, skipped), (2730, 0, 50), "{report}");
 }
+
+#[test]
+#[ignore = "needs ../shared"]
+fn core_ml_passes_web_platform_tests_without_backings() {
+    let context = |backings, simulate: &str| {
+        let mut options = milane::Options::from(Device::CoremlSim);
+        (options.coreml.backings, options.coreml.cache_bytes) = (backings, 0);
+        options.simulate = Some(simulate.into());
+        Context::new(options).unwrap()
+    };
+    // The first is off by more than its tolerance under an exact `erf`; the others take 430 MB.
+    let options = Options {
+        skips: vec!["axis=0 + gelu".into(), "large input".into()],
+        ..Options::default()
+    };
+    let contexts = [context(false, ""), context(true, "worst")];
+    let report = run(&web_platform_tests(), &contexts, &options).unwrap();
+    assert_eq!(report.failed(), 0, "{report}");
+    for context in contexts {
+        let statistics = context.coreml().unwrap().statistics();
+        assert_eq!(statistics.backings_accepted, 0);
+    }
+}

@@ -231,7 +231,8 @@ impl<'a> Placement<'a> {
     }
 
     /// The nodes of the connected groups that are better off on the host, if there are any: those
-    /// that read only constants, and if `weighs_traffic`, those with no product that add to it.
+    /// that read only constants, unless they only fill outputs of a device without costs, and if
+    /// `weighs_traffic`, those with no product that add to it.
     fn idle_groups(&self, device: &dyn Accelerator, weighs_traffic: bool) -> Option<Vec<NodeId>> {
         let graph = self.graph;
         let is_idle = |group: &Vec<NodeId>| {
@@ -244,7 +245,9 @@ impl<'a> Placement<'a> {
             read.sort_unstable();
             read.dedup();
             if read.iter().all(|&value| self.side(value).is_none()) {
-                return true;
+                let made = nodes().flat_map(|node| &node.outputs);
+                let mut readers = made.flat_map(|value| &self.readers[value.index()]);
+                return device.costs().is_some() || !readers.all(is_inside);
             }
             if !weighs_traffic || nodes().any(|node| flops(graph, node) > 0) {
                 return false;

@@ -1,0 +1,105 @@
+"""What the simulators are given, judged by Apple's own op definitions in coremltools."""
+
+import json
+import shutil
+
+import coremltools as ct
+import numpy as np
+import pytest
+from conftest import check_packages
+from safetensors.numpy import load_file, save_file
+
+# Its expected values come from an approximate erf, further from the exact one than it allows.
+DOUBTFUL = "axis=0 + gelu"
+SMALL = ("--steps", 1, "--batch", 2, "--seq", 32, "--eval-every", 1)
+
+
+@pytest.fixture
+def record(tmp_path, monkeypatch):
+    folder = tmp_path / "programs"
+    monkeypatch.setenv("MILANE_SIM_RECORD", str(folder))
+    monkeypatch.setenv("MILANE_CACHE", str(tmp_path / "cache"))
+    yield folder
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+@pytest.fixture(scope="module")
+def text(tmp_path_factory):
+    words = np.random.default_rng(0).integers(0, 500, 6000)
+    path = tmp_path_factory.mktemp("data") / "words.txt"
+    path.write_text(" ".join(f"w{word}" for word in words))
+    return path
+
+
+def check_engine_programs(folder, chip):
+    """Earlier chips drop small products, so only the M5 computes what NumPy does."""
+    checked = check_packages(folder, *(["--recorded"] if chip == "m5" else []))
+    assert checked.passed == len(list(folder.glob("*/model.mil"))) > 0
+    assert checked.with_values == (checked.passed if chip == "m5" else 0)
+
+
+def test_conformance_packages(milane, shared, record):
+    report = milane("conformance", shared / "wpt", "--device", "coreml-sim", "--skip", DOUBTFUL)
+    required = report["required"]
+    assert (report["failed"], report["skipped"]) == (0, 1)
+    assert required["on_device"] >= 0.95 * (required["passed"] + required["skipped"])
+    checked = check_packages("--recorded", record)
+    print(f"{required['on_device']} required cases wholly on Core ML; {checked}")
+    assert checked.with_values >= 0.9 * checked.passed > 1000
+
+
+@pytest.mark.parametrize(("chip", "plan"), [("m5", "fast"), ("m5", "safe"), ("m1", "fast")])
+def test_training_and_generation_programs(milane, text, record, tmp_path, chip, plan):
+    device = ("--device", "ane-sim", "--chip", chip, "--plan", plan)
+    milane("train", "--data", text, "--out", tmp_path / "run", *SMALL, *device)
+    milane("generate", "--model", tmp_path / "run", "--prompt", "w1 w2", "--max-tokens", 2, *device)
+    check_engine_programs(record, chip)
+
+
+def test_lora_and_quantized_programs(milane, text, record, tmp_path):
+    run, device = tmp_path / "run", ("--device", "ane-sim", "--chip", "m5")
+    milane("train", "--data", text, "--out", run, *SMALL, "--device", "cpu")
+    tuning = ("--model", run, "--lora", 4, "--out", tmp_path / "tuned")
+    milane("train", "--data", text, *tuning, *SMALL, *device)
+    prompt = ("--prompt", "w1 w2", "--max-tokens", 2)
+    milane("generate", "--model", run, *prompt, "--quantize", "int8", *device)
+    check_engine_programs(record, "m5")
+
+
+def rename_input(package):
+    path = package / "Data/com.apple.CoreML/model.mlmodel"
+    model = ct.proto.Model_pb2.Model.FromString(path.read_bytes())
+    model.description.input[0].name = "stranger"
+    path.write_bytes(model.SerializeToString())
+
+
+def negate_values(package):
+    path = package.with_suffix(".safetensors")
+    arrays = load_file(path)
+    save_file(arrays | {"y": -arrays["y"]}, path, {"function": "main"})
+
+
+def lose_weights(package):
+    (package / "Data/com.apple.CoreML/weights/weight.bin").write_bytes(bytes(64))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [(rename_input, "description lists"), (negate_values, "differs"), (lose_weights, "version")],
+)
+def test_the_checker_can_fail(milane, record, tmp_path, damage, message):
+    def tensor(value):
+        return {"descriptor": {"dataType": "float32", "shape": [16]}, "data": value}
+
+    case = {
+        "tolerance": {"metric": "ULP", "value": 0},
+        "inputs": {"a": tensor(1) | {"constant": False}, "b": tensor(2) | {"constant": True}},
+        "operators": [{"name": "add", "arguments": [{"a": "a"}, {"b": "b"}], "outputs": "y"}],
+        "expectedOutputs": {"y": tensor(3)},
+    }
+    (tmp_path / "add.json").write_text(json.dumps([case]))
+    milane("conformance", tmp_path / "add.json", "--device", "coreml-sim")
+    [package] = record.glob("*.mlpackage")
+    damage(package)
+    with pytest.raises(AssertionError, match=message):
+        check_packages("--recorded", record)
