@@ -24,6 +24,8 @@ const FEWEST_CHUNK_ROWS: usize = 256;
 const MOST_CHUNK_ROWS: usize = 1024;
 /// The logits in a slab, which should stay in the last-level cache.
 const SLAB_VALUES: usize = 1 << 20;
+/// A longer running sum loses the many small terms of a peaked softmax.
+const MOST_SLAB_CLASSES: usize = 4096;
 /// A slab's classes are a multiple of this, which is a multiple of every panel's width.
 const SLAB_GRAIN: usize = 256;
 /// How far a logit may rise above its row's offset before the row is rescaled.
@@ -229,7 +231,7 @@ impl CrossEntropy<'_> {
     /// Completes each row's softmax, and fills `kept` if it is given.
     fn exponentiate(&self, pool: &Pool, hidden: Matrix, rows: &mut [Row], kept: Option<MatrixMut>) {
         let ((width, classes), count) = (self.classifier.forward.shape(), rows.len());
-        let slabs = classes.div_ceil(SLAB_VALUES / count);
+        let slabs = classes.div_ceil((SLAB_VALUES / count).min(MOST_SLAB_CLASSES));
         let size = classes.div_ceil(slabs).next_multiple_of(SLAB_GRAIN);
         let (stride, rows) = (kept_stride(size), Disjoint::new(rows));
         with_scratch(count * stride, |logits: &mut [f32]| {
