@@ -114,6 +114,17 @@ def test_an_op_that_failed_the_doctor_runs_on_the_cpu(milane, model, tmp_path):
     assert "doctor" not in milane.run(*command, "--compute-units", "ane").stdout.split("loaded")[0]
 
 
+def test_an_exported_language_model_passes_in_each_storage(milane, tmp_path):
+    config = {"model_type": "qwen3", "vocab_size": 96, "hidden_size": 32, "intermediate_size": 64}
+    config |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config |= {"head_dim": 16, "max_position_embeddings": 128}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    export = ["export", "--model", tmp_path / "config.json", "--scratch", "--format", "coreml"]
+    for name, flags in {"f16": [], "i8": ["--quantize=int8"], "i4": ["--quantize=int4"]}.items():
+        milane(*export, *flags, "--out", tmp_path / f"out/{name}.mlpackage")
+    assert check_packages(tmp_path / "out").passed == 3
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["minilm", "resnet50", "vit"])
 def test_real_models_convert_to_one_half_precision_program(milane, tmp_path, name):

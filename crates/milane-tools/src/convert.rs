@@ -58,6 +58,16 @@ pub struct Report {
 /// system's if it has one, and else on the simulator.
 pub fn convert(options: Options, mut request: Request<'_>) -> Result<Report> {
     Conversion::check_destination(request.out, request.force)?;
+    let name = request.out.file_name().unwrap_or_default();
+    let compiled = request
+        .compiled
+        .map(|folder| folder.join(name).with_extension("mlmodelc"));
+    if let Some(path) = compiled
+        .as_ref()
+        .filter(|path| path.exists() && !request.force)
+    {
+        return Err(Error::in_file(path, "exists; replace it with --force"));
+    }
     let (context, file) = (
         core_ml(options, request.compiled.is_some())?,
         GraphFile::open(request.file)?,
@@ -92,6 +102,9 @@ pub fn convert(options: Options, mut request: Request<'_>) -> Result<Report> {
         .transpose()?;
 
     conversion.write(request.out)?;
+    compiled
+        .iter()
+        .try_for_each(|path| conversion.compile(&context, path))?;
     Ok(Report {
         out: request.out.into(),
         bytes: conversion.bytes(),
@@ -100,10 +113,7 @@ pub fn convert(options: Options, mut request: Request<'_>) -> Result<Report> {
         functions: conversion.signatures(),
         seeded,
         comparison,
-        compiled: request
-            .compiled
-            .map(|folder| Conversion::compile(&context, request.out, folder))
-            .transpose()?,
+        compiled,
     })
 }
 

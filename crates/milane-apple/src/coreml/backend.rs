@@ -1,17 +1,20 @@
 //! Core ML as a backend.
 
 use std::collections::VecDeque;
+use std::fs;
+use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use milane_graph::{
     Accelerator, Backend, Buffer, Counters as Totals, DataType, Error, Graph, NodeId, Op,
     Precision, Reason, Result, Role, Type, Update,
 };
+use milane_mil::Package;
 use milane_mil::lower::{self, Lowered};
 
 use super::{
     Diagnostics, Faults, Options, Statistics,
-    cache::Cache,
+    cache::{Cache, Compiled},
     driver::{ComputeUnits, Driver},
     forecast,
     load::{Loaded, Loader, is_safe_in_memory},
@@ -133,6 +136,13 @@ impl CoreMl {
 
     pub(super) fn counters(&self) -> &Counters {
         &self.0.counters
+    }
+
+    /// Compiles `package` into the `.mlmodelc` at `path`, which does not exist yet.
+    pub fn compile_to(&self, package: &Package, path: &Path) -> Result<()> {
+        let compiled = Compiled::temporary(self.driver(), package, path.parent().unwrap_or(path));
+        let compiled = compiled.map_err(|cause| Error::Operation(cause.to_string()))?;
+        fs::rename(compiled.path(), path).map_err(|cause| Error::in_file(path, cause))
     }
 
     /// Loads a graph that has been lowered already.

@@ -39,6 +39,9 @@ pub struct Args {
     /// Store the matrices in this type [default: the model's, or a finer one that keeps an adapter]
     #[arg(long)]
     dtype: Option<Float>,
+    /// For coreml, the tokens that the cache holds [default: the model's context, up to 2048]
+    #[arg(long, value_name = "N")]
+    context: Option<usize>,
     /// Allow a preset or a config.json, whose weights are random
     #[arg(long)]
     scratch: bool,
@@ -57,6 +60,8 @@ enum Format {
     Gguf,
     /// A checkpoint and a tokenizer for llama2.c
     Llama2c,
+    /// A stateful package for Apple apps, and its tokenizer
+    Coreml,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -73,6 +78,9 @@ enum Float {
 }
 
 pub fn run(args: Args, shared: &Shared) -> Result {
+    if args.context.is_some() && !matches!(args.format, Format::Coreml) {
+        return Err("--context is only for --format coreml".into());
+    }
     let source = Source::open(&args.model, args.adapter.as_deref())?;
     let quantized = args.quantize.map(|it| match it {
         Quantize::Int8 => Storage::Int8,
@@ -87,12 +95,14 @@ pub fn run(args: Args, shared: &Shared) -> Result {
         format: match args.format {
             Format::Hf => export::Format::Hf,
             Format::Gguf => export::Format::Gguf,
+            Format::Coreml => export::Format::Coreml,
             Format::Llama2c => export::Format::Llama2c,
         },
         out: args.out,
         storage: quantized.or(dtype.map(Storage::Float)),
         tokenizer: args.tokenizer,
         chat: args.chat.options(),
+        context: args.context,
         scratch: args.scratch,
         force: args.force,
     };

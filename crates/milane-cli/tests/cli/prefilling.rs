@@ -9,7 +9,7 @@ const GENERATE: &str =
     "generate --model base --raw --ignore-eos --temperature 0 --threads 1 --logits logits";
 
 /// The result, and the logits of each token.
-fn generate(shop: &Workshop, flags: &str) -> (Value, Array) {
+pub fn generate(shop: &Workshop, flags: &str) -> (Value, Array) {
     let (result, file) = (
         shop.json(&format!(
             "{GENERATE} --prompt two-devices-share-one-cache {flags}"

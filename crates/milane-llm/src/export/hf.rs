@@ -30,6 +30,16 @@ pub(super) fn write(job: &mut Job) -> Result<Exported> {
     let file = dir.join(Weights::FILE);
     weights::write(&file, &entries, &[], |index| job.tensor(parameters[index]))?;
 
+    write_text_side(job, dir, dtype)?;
+    Ok(Exported {
+        files: vec![dir.to_owned()],
+        bytes: file_size(&file)?,
+        notes: Vec::new(),
+    })
+}
+
+/// Everything in a model's folder but its weights.
+pub(super) fn write_text_side(job: &Job, dir: &Path, dtype: Dtype) -> Result<()> {
     // What an earlier model left in the folder would be read as part of this one.
     for name in Tokenizer::FILES
         .into_iter()
@@ -52,12 +62,7 @@ pub(super) fn write(job: &mut Job) -> Result<Exported> {
         tokenizer.save_with_template(dir, template.as_deref())?;
     }
     generation.save(dir)?;
-    job.config.save(dir, dtype.torch_name())?;
-    Ok(Exported {
-        files: vec![dir.to_owned()],
-        bytes: file_size(&file)?,
-        notes: Vec::new(),
-    })
+    job.config.save(dir, dtype.torch_name())
 }
 
 /// Even `--force` replaces only a plain model, never a run or a folder of other things.

@@ -1,5 +1,6 @@
 //! Writes a model, with its adapter merged in, for other tools. One tensor is in memory at a time.
 
+mod coreml;
 mod defaults;
 mod gguf;
 mod hf;
@@ -32,6 +33,8 @@ pub enum Format {
     Gguf,
     /// A checkpoint and a tokenizer for llama2.c's `run`.
     Llama2c,
+    /// A stateful Core ML package for apps, and a folder with its tokenizer.
+    Coreml,
 }
 
 /// How the matrices are stored.
@@ -39,9 +42,9 @@ pub enum Format {
 pub enum Storage {
     /// As plain numbers.
     Float(Dtype),
-    /// GGUF's `Q8_0`.
+    /// GGUF's `Q8_0`, or for Core ML a scale for each row.
     Int8,
-    /// GGUF's `Q4_0`, with the embedding and the classifier in `Q8_0`.
+    /// A scale for each 32 weights, as in `Q4_0`. The embedding and the classifier are `Int8`.
     Int4,
 }
 
@@ -58,6 +61,8 @@ pub struct ExportOptions {
     pub tokenizer: Option<String>,
     /// Defaults to build into the chat template, in place of those that the run recorded.
     pub chat: ChatOptions,
+    /// For [`Format::Coreml`], the tokens that the cache holds; by default up to 2,048.
+    pub context: Option<usize>,
     /// Allows a model with random weights.
     pub scratch: bool,
     /// Whether existing files may be replaced.
@@ -119,6 +124,7 @@ pub fn export(
     match options.format {
         Format::Hf => hf::write(&mut job),
         Format::Gguf => gguf::write(&mut job),
+        Format::Coreml => coreml::write(&mut job),
         Format::Llama2c => llama2c::write(&mut job),
     }
 }

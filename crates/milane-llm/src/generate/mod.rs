@@ -18,7 +18,7 @@
 mod chat;
 mod completion;
 mod decoder;
-mod graphs;
+pub(crate) mod graphs;
 mod runner;
 mod sampling;
 mod stop;

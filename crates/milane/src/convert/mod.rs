@@ -172,22 +172,21 @@ impl Conversion {
         })
     }
 
-    /// Has the Core ML of `context` compile a written package into `directory`, and gives the path
-    /// of the `.mlmodelc`.
-    pub fn compile(
-        context: &Context,
-        package: &Path,
-        directory: &Path,
-    ) -> Result<std::path::PathBuf> {
-        let (backend, name) = (
-            compare::backend(context)?,
-            package.file_name().unwrap_or_default(),
-        );
-        let path = directory.join(name).with_extension("mlmodelc");
-        replace_folder(&path, |fresh| {
-            Ok(backend.driver().compile(package, fresh)?)
-        })?;
-        Ok(path)
+    /// Has the Core ML of `context` compile the package to `path`, an `.mlmodelc`. It replaces an
+    /// earlier one.
+    pub fn compile(&self, context: &Context, path: &Path) -> Result<()> {
+        if path
+            .extension()
+            .is_none_or(|extension| extension != "mlmodelc")
+        {
+            return Err(Error::in_file(
+                path,
+                "a compiled model's name ends in .mlmodelc",
+            ));
+        }
+        replace_folder(path, |fresh| {
+            compare::backend(context)?.compile_to(&self.package, fresh)
+        })
     }
 }
 

@@ -134,7 +134,7 @@ fn only_a_package_is_ever_replaced() -> Result<()> {
     conversion.write(&path)?;
     conversion.write(&path)?;
     assert!(refusal(Conversion::check_destination(&path, false)).contains("--force"));
-    assert!(Conversion::compile(&context(), &path, folder.path())?.ends_with("a.mlmodelc"));
+    conversion.compile(&context(), &path.with_extension("mlmodelc"))?;
     fs::create_dir(&other).unwrap();
     assert!(refusal(conversion.write(&other)).contains("not a package"));
     assert!(refusal(conversion.write(&folder.path().join("c"))).contains(".mlpackage"));
