@@ -48,7 +48,7 @@ jobs:
       - name: Build the wheel
         run: |
           pip install "maturin[patchelf]; sys_platform == 'linux'" maturin
-          maturin build --locked --release --out dist
+          maturin build --locked --release --features "$FEATURES" --out dist
       - name: Try both
         run: |
           "$NAME/bin/milane" doctor --device ane-sim

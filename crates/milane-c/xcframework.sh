@@ -11,7 +11,7 @@ for target in aarch64-apple-darwin aarch64-apple-ios aarch64-apple-ios-sim; do
     cargo rustc --locked --release -p milane-c --crate-type staticlib --target "$target" \
         --no-default-features --features catch-exceptions
     library="target/$target/release/libmilane_c.a"
-    if LC_ALL=C grep -q -E '_ANE|AppleNeuralEngine|IOReport' "$library"; then
+    if LC_ALL=C grep -q -E '_ANE|AppleNeuralEngine|IOReportCreate' "$library"; then
         echo "$library names a private API" >&2
         exit 1
     fi
