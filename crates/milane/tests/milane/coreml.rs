@@ -3,11 +3,10 @@
 use std::fs;
 use std::path::Path;
 
-use milane::ops::{Attention, AttentionMask, LayerNorm};
+use milane::ops::{Attention, AttentionMask};
 use milane::{
     Array, Builder, ComputeUnits, Context, CoreMlOptions, CoreMlRoute, CoreMlStatistics, DataType,
-    Device, Difference, Dim, Graph, Operand, Options, PowerPreference, Precision, Result, Role,
-    Type, Update,
+    Device, Dim, Graph, Operand, Options, PowerPreference, Result, Role, Type, Update,
 };
 
 /// A context with no cache, whose simulator plays `faults`.
@@ -51,7 +50,7 @@ fn times(factor: f64) -> Graph {
     graph_of(Type::f32([2, 3]), |x| x * factor)
 }
 
-fn compute(options: Options, graph: &Graph, x: &Array) -> Result<Array> {
+pub fn compute(options: Options, graph: &Graph, x: &Array) -> Result<Array> {
     Ok(Context::new(options)?
         .build(graph)?
         .compute(&[("x", x)])?
@@ -456,54 +455,5 @@ fn any_name_works_and_stays_the_users() -> Result<()> {
         );
     }
     assert_eq!(statistics(&context).predictions, 1);
-    Ok(())
-}
-
-#[test]
-fn half_precision_survives_what_would_overflow_or_vanish() -> Result<()> {
-    let row = |first: f32, rest: f32, len: usize| {
-        Array::new(&[1, len], [vec![first], vec![rest; len - 1]].concat()).unwrap()
-    };
-    type Body = fn(Operand<'_>) -> Result<Operand<'_>>;
-    let rms: Body = |x| x.rms_norm(x.builder().full(&Type::f32([1024]), 1)?, 1e-5);
-    let attention: Body = |x| {
-        let x = x.reshape([1, 2, 1, 16])?;
-        x.attention(
-            x,
-            x,
-            AttentionMask::default(),
-            Attention {
-                scale: 0.25,
-                causal: true,
-            },
-        )
-    };
-    let cases: [(Body, Array); 9] = [
-        (rms, row(1000.0, 0.0, 1024)),
-        (rms, row(0.0, 0.0, 1024)),
-        (rms, row(0.004, 0.001, 1024)),
-        (
-            |x| x.layer_normalization(None, None, LayerNorm::default()),
-            row(3000.0, -5.0, 768),
-        ),
-        (|x| x.softplus(), row(12.0, 40.0, 4)),
-        (|x| x.reduce_log_sum_exp([1], false), row(8.0, 8.0, 32)),
-        (|x| x.reduce_l2([1], false), row(3000.0, 400.0, 64)),
-        (attention, row(100.0, 100.0, 32)),
-        (|x| ((x * -1e9)? + 1.0)?.softmax(1), row(1.0, 0.0, 8)),
-    ];
-    for (index, (body, x)) in cases.into_iter().enumerate() {
-        let graph = graph_of(x.ty().clone(), body);
-        let half = compute(
-            Options {
-                precision: Precision::F16,
-                ..options("")
-            },
-            &graph,
-            &x,
-        )?;
-        let difference = Difference::between(&half, &compute(Device::Cpu.into(), &graph, &x)?);
-        assert!(difference.is_within(0.003), "case {index}: {difference}");
-    }
     Ok(())
 }

@@ -5,6 +5,7 @@ mod conversion;
 mod convert;
 mod coreml;
 mod dynamic_shapes;
+mod half_precision;
 mod neural_engine;
 mod partition;
 mod raw;

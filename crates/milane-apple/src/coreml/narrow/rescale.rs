@@ -75,6 +75,7 @@ impl Rules<'_> {
                 },
                 [],
             )),
+            Op::Unary(Unary::Tanh) => self.bound_cubic(site),
             Op::BatchNorm(norm) => self.fold_variance(site, *norm),
             _ => None,
         }
@@ -149,6 +150,45 @@ impl Rules<'_> {
         (HALF_NORMAL..1.0).contains(&factor.abs()).then(|| {
             let a = (site.copy_of(product.input(0)) * factor)?;
             a.apply(options, [site.copy_of(product.input(1))])?
+                .reshape(&self.graph.ty(site.node.output()).shape)
+        })
+    }
+
+    /// `tanh(c * (x + k * x³))`, as GELU's approximation has it, is ±1 long before `x³` overflows.
+    fn bound_cubic<'b>(&self, site: &Site<'_, 'b>) -> Option<Result<Operand<'b>>> {
+        const BOUND: f64 = 32.0;
+        const SATURATED: f64 = 10.0;
+        let binary = |value, kind: Binary| {
+            Some(self.graph.producer(value)).filter(|node| node.op == kind.into())
+        };
+        let scaled = |value| {
+            self.with_number(binary(value, Binary::Mul)?)
+                .filter(|&(_, factor)| factor > 0.0)
+        };
+        let either_way =
+            |node: &Node| [[0, 1], [1, 0]].map(|slots| slots.map(|slot| node.input(slot)));
+        let is_cube = |cube, x| {
+            let is_square =
+                |square| binary(square, Binary::Mul).is_some_and(|node| node.inputs().eq([x, x]));
+            binary(cube, Binary::Pow)
+                .is_some_and(|node| node.input(0) == x && self.number(node.input(1)) == Some(3.0))
+                || binary(cube, Binary::Mul).is_some_and(|node| {
+                    either_way(node)
+                        .iter()
+                        .any(|&[a, b]| a == x && is_square(b))
+                })
+        };
+        let (sum, c) = scaled(site.node.input(0))?;
+        let mut terms = either_way(binary(sum, Binary::Add)?).into_iter();
+        let (x, k) = terms.find_map(|[x, term]| {
+            scaled(term)
+                .filter(|&(cube, _)| is_cube(cube, x))
+                .map(|(_, k)| (x, k))
+        })?;
+        (c * (BOUND + k * BOUND.powi(3)) >= SATURATED).then(|| {
+            let x = site.copy_of(x).clamp(-BOUND, BOUND)?;
+            (x * (x * x)?.linear(c * k, c))?
+                .tanh()?
                 .reshape(&self.graph.ty(site.node.output()).shape)
         })
     }
