@@ -148,6 +148,33 @@ def test_bf16_ends_within_a_percent_of_f32(milane, shared, tmp_path):
     assert bf16 == pytest.approx(f32, rel=0.01)
 
 
+def validation_losses_in_bf16_and_int8(milane, tmp_path, *flags):
+    return [
+        milane("train", *flags, *QUIET, "--precision", it, "--out", tmp_path / it)[
+            "validation_loss"
+        ]
+        for it in ["bf16", "int8"]
+    ]
+
+
+@pytest.mark.slow
+def test_int8_ends_within_a_percent_of_bf16(milane, shared, tmp_path):
+    flags = ["--data", shared / "data/tinyshakespeare/input.txt", "--steps", 300, "--batch", 4]
+    flags += ["--seq", 128, "--eval-every", 300]
+    bf16, int8 = validation_losses_in_bf16_and_int8(milane, tmp_path, *flags)
+    assert int8 != bf16
+    assert int8 == pytest.approx(bf16, rel=0.01)
+
+
+@pytest.mark.slow
+def test_int8_lora_ends_within_a_percent_of_bf16(milane, shared, tmp_path):
+    flags = ["--model", SMOLLM, "--lora", 8, "--data", shared / "data/wikisql", "--steps", 20]
+    flags += ["--batch", 4, "--lr", 1e-3, "--eval-every", 20]
+    bf16, int8 = validation_losses_in_bf16_and_int8(milane, tmp_path, *flags)
+    assert int8 != bf16
+    assert int8 == pytest.approx(bf16, rel=0.01)
+
+
 @pytest.mark.slow
 def test_lora_gradients_of_smollm(milane, tmp_path):
     torch.manual_seed(0)

@@ -74,11 +74,13 @@ impl Cpu {
 
     /// Times every step that is dispatched from now on.
     pub fn start_profile(&self) {
+        self.0.pool.time_loops(true);
         self.0.profile.start();
     }
 
     /// Stops timing, and gives the total for each kind of step, longest first.
     pub fn finish_profile(&self) -> Vec<StepTime> {
+        self.0.pool.time_loops(false);
         self.0.profile.finish()
     }
 }

@@ -20,6 +20,8 @@ pub struct StepTime {
     pub calls: u64,
     /// The time of all the calls.
     pub time: Duration,
+    /// The part of that time which was not shared among threads.
+    pub serial: Duration,
     /// The multiplications and additions of all the calls' matrix products.
     pub flops: u64,
     /// When each call began and ended, from the start of the profile, for its first million calls.
@@ -78,8 +80,8 @@ impl Profile {
         self.is_on.load(Relaxed)
     }
 
-    /// Counts a call that began at `start` and has just ended.
-    pub fn record(&self, work: &Work, start: Instant) {
+    /// Counts a call that began at `start` and has just ended, of which threads shared `parallel`.
+    pub fn record(&self, work: &Work, start: Instant, parallel: Duration) {
         let end = Instant::now();
         let Some(Recording {
             began,
@@ -92,6 +94,7 @@ impl Profile {
         let total = totals.entry(work.name.clone()).or_default();
         total.calls += 1;
         total.time += end - start;
+        total.serial += (end - start).saturating_sub(parallel);
         total.flops += work.flops as u64;
         *calls += 1;
         if *calls <= MAX_SPANS {

@@ -93,10 +93,10 @@ impl Program for CpuProgram {
         self.device.with_arena(self.arena_bytes, |arena| {
             isa.scope(|| {
                 for step in &self.steps {
-                    let start = is_timed.then(Instant::now);
+                    let start = is_timed.then(|| (Instant::now(), pool.loop_time()));
                     step.run(pool, inputs, outputs, state, arena)?;
-                    if let Some(start) = start {
-                        profile.record(&step.work, start);
+                    if let Some((start, loops)) = start {
+                        profile.record(&step.work, start, pool.loop_time() - loops);
                     }
                 }
                 Ok(())

@@ -128,11 +128,15 @@ impl Floats<'_> {
     /// The values from `at` on, and zeros past the end.
     #[inline(always)]
     pub(crate) fn load<V: Vector>(self, at: usize) -> V {
+        // A masked load of nothing, from no valid address, costs some CPUs hundreds of cycles.
+        if at >= self.len() {
+            return V::zero();
+        }
         match self {
-            Self::F32(values) => V::load_or(values.get(at..).unwrap_or(&[]), 0.0),
+            Self::F32(values) => V::load_or(&values[at..], 0.0),
             Self::Bf16(values) => match values.get(at..at + V::LANES) {
                 Some(whole) => V::load_bf16(whole),
-                None => V::load_some_bf16(values.get(at..).unwrap_or(&[])),
+                None => V::load_some_bf16(&values[at..]),
             },
             Self::F16(values) => match values.get(at..at + V::LANES) {
                 Some(whole) => V::load_f16(whole),
@@ -169,7 +173,7 @@ impl Floats<'_> {
 #[inline(always)]
 fn padded<T: Copy + Default>(values: &[T], at: usize) -> [T; MAX_LANES] {
     let mut lanes = [T::default(); MAX_LANES];
-    let rest = values.get(at..).unwrap_or(&[]);
+    let rest = &values[at..];
     lanes[..rest.len()].copy_from_slice(rest);
     lanes
 }

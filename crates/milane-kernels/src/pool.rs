@@ -13,7 +13,7 @@ use std::{
     ptr,
     sync::{
         Arc, Condvar, Mutex, PoisonError,
-        atomic::{AtomicBool, AtomicIsize, AtomicPtr, AtomicUsize, Ordering::*},
+        atomic::{AtomicBool, AtomicIsize, AtomicPtr, AtomicU64, AtomicUsize, Ordering::*},
     },
     thread::{self, JoinHandle},
     time::{Duration, Instant},
@@ -54,6 +54,8 @@ struct Shared {
     job: AtomicPtr<()>,
     busy: AtomicBool,
     closing: AtomicBool,
+    is_timed: AtomicBool,
+    loop_nanos: AtomicU64,
     panic: Mutex<Option<Box<dyn Any + Send>>>,
     started: Signal,
     finished: Signal,
@@ -101,6 +103,16 @@ impl Pool {
         self.shared.unclaimed.len()
     }
 
+    /// Starts or stops the clock behind [`Pool::loop_time`].
+    pub fn time_loops(&self, is_on: bool) {
+        self.shared.is_timed.store(is_on, Relaxed);
+    }
+
+    /// The time that timed loops have taken which were shared among threads.
+    pub fn loop_time(&self) -> Duration {
+        Duration::from_nanos(self.shared.loop_nanos.load(Relaxed))
+    }
+
     /// Calls `body` with each of `0..tasks`, in no fixed order. A task's panic reaches the caller.
     pub fn run(&self, tasks: usize, body: impl Fn(usize) + Sync) {
         self.run_dyn(tasks, &body);
@@ -144,6 +156,7 @@ impl Pool {
         if tasks < 2 || self.workers.is_empty() || shared.busy.swap(true, Acquire) {
             return (0..tasks).for_each(body);
         }
+        let began = shared.is_timed.load(Relaxed).then(Instant::now);
         let job = Job {
             body,
             tasks,
@@ -169,6 +182,11 @@ impl Pool {
             .lock()
             .unwrap_or_else(PoisonError::into_inner)
             .take();
+        if let Some(began) = began {
+            shared
+                .loop_nanos
+                .fetch_add(began.elapsed().as_nanos() as u64, Relaxed);
+        }
         shared.busy.store(false, Release);
         if let Some(payload) = panic {
             panic::resume_unwind(payload);

@@ -1,7 +1,9 @@
 //! Matrix products, and lookups in the weights that are staged for them.
 
-use milane_graph::{Node, Op, Result, Value};
-use milane_kernels::matmul::{Epilogue, Packed, Product, Residual, Rhs, WeightLayout, batched};
+use milane_graph::{Node, NodeId, Op, Result, Value};
+use milane_kernels::matmul::{
+    Epilogue, Packed, Precision, Product, Residual, Rhs, WeightLayout, batched,
+};
 use milane_kernels::{Element, Matrix};
 
 use super::epilogue::Absorbed;
@@ -71,7 +73,9 @@ fn factors(plan: &mut Planner<'_>, node: &Node) -> (Matrices, Right) {
     let left = if shares_b && !options.transpose_a {
         all_rows(plan, a)
     } else {
-        plan.matrices(a)
+        let strided = rounded_once(plan, a);
+        Matrices::of(&strided, &plan.shape(a))
+            .unwrap_or_else(|| plan.matrices(a))
             .transposed_if(options.transpose_a)
             .broadcast(batch)
     };
@@ -150,7 +154,7 @@ pub(super) fn lower(plan: &mut Planner<'_>, node: &Node) -> Result<()> {
 
 /// `value[.., k]` as one matrix, so that a shared right factor is read once.
 pub(super) fn all_rows(plan: &mut Planner<'_>, value: Value) -> Matrices {
-    let (strided, shape) = (plan.view(value), plan.shape(value));
+    let (strided, shape) = (rounded_once(plan, value), plan.shape(value));
     let (columns, outer) = shape.split_last().expect("it has an axis");
     let flat = [outer.iter().product(), *columns];
     let in_place = strided
@@ -160,6 +164,19 @@ pub(super) fn all_rows(plan: &mut Planner<'_>, value: Value) -> Matrices {
         let dense = Strided::dense(plan.read_as(value, strided.element), strided.element, &flat);
         Matrices::of(&dense, &flat).expect("a row-major matrix suits")
     })
+}
+
+/// A left factor. One that several products would each round to bf16 is rounded once for all.
+fn rounded_once(plan: &mut Planner<'_>, value: Value) -> Strided {
+    let (strided, shape) = (plan.view(value), plan.shape(value));
+    let is_product = |id: &&NodeId| matches!(plan.graph.nodes()[**id].op, Op::MatMul(_));
+    let is_shared = plan.readers(value).iter().filter(is_product).count() > 1;
+    let narrows =
+        plan.device.product_precision() == Precision::Bf16 && strided.element == Element::F32;
+    if is_shared && narrows {
+        return Strided::dense(plan.read_as(value, Element::Bf16), Element::Bf16, &shape);
+    }
+    strided
 }
 
 /// An embedding lookup: a gather along the first axis of a staged weight.

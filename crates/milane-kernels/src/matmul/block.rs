@@ -8,8 +8,9 @@ use std::{mem::MaybeUninit, ops::Range, ptr};
 use super::{
     Epilogue, Packed,
     epilogue::Ending,
+    fetch::{Fetch, Lines},
     lhs::Rows,
-    tile::{Fetch, Kernel, Lines, MAX_COLUMNS, ROWS, Tile},
+    tile::{Kernel, MAX_COLUMNS, ROWS, Tile},
 };
 use crate::{MatrixMut, Pool};
 

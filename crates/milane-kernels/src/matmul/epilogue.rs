@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::tile::Lines;
+use super::fetch::Lines;
 use crate::{
     Floats, FloatsMut, Matrix, MatrixMut,
     simd::{Vector, dispatch, math},

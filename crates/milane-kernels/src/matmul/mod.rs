@@ -10,6 +10,7 @@ mod block;
 mod blocking;
 pub(crate) mod direct;
 mod epilogue;
+mod fetch;
 mod integer;
 mod lhs;
 mod narrow;

@@ -58,7 +58,7 @@ impl<'a> Narrow<'a> {
         };
         let most = (TASK_VALUES / k.max(1))
             .min(MOST_COLUMNS)
-            .min(pool.share(n, MAX_COLUMNS));
+            .min(pool.share(n / 2, MAX_COLUMNS));
         let size = most.max(1).next_multiple_of(MAX_COLUMNS);
         with_plain_rows(few, product.precision, &mut |few| {
             pool.run(n.div_ceil(size), |task| {

@@ -5,7 +5,11 @@
 
 use std::{ptr, slice};
 
-use super::{Format, Precision, integer};
+use super::{
+    Format, Precision,
+    fetch::{Fetch, Lines},
+    integer,
+};
 use crate::{
     Isa, bf16,
     simd::{self, Vector, dispatch},
@@ -97,83 +101,6 @@ impl Tile<'_> {
     pub fn add(&mut self, lines: Lines) {
         (self.addend, self.adds_bf16) = (lines.start.cast(), lines.is_narrow());
         self.addend_stride = lines.stride >> if lines.is_narrow() { 1 } else { 2 };
-    }
-}
-
-static ZEROS: [f32; MAX_COLUMNS] = [0.0; MAX_COLUMNS];
-
-/// Where evenly spaced rows of values lie.
-#[derive(Clone, Copy)]
-pub(super) struct Lines {
-    pub start: *const u8,
-    /// The bytes from one row to the next, and from one value to the next.
-    stride: usize,
-    size: usize,
-}
-
-impl Lines {
-    /// A tile of zeros, wherever it is taken from.
-    pub const ZEROS: Self = Self {
-        start: ZEROS.as_ptr().cast(),
-        stride: 0,
-        size: 0,
-    };
-
-    #[inline(always)]
-    pub fn new((start, size): (*const u8, usize), stride: usize) -> Self {
-        Self {
-            start,
-            stride: stride * size,
-            size,
-        }
-    }
-
-    /// Whether the values are narrower than f32.
-    #[inline(always)]
-    pub fn is_narrow(self) -> bool {
-        self.size == 2
-    }
-
-    #[inline(always)]
-    pub fn from(self, row: usize, column: usize) -> Self {
-        Self {
-            start: self
-                .start
-                .wrapping_add(row * self.stride + column * self.size),
-            ..self
-        }
-    }
-}
-
-/// Memory that a tile asks for between its steps. In one burst, the requests would stall it.
-pub(super) struct Fetch {
-    /// The steps from one turn to the next; 0 for no turns.
-    pub period: usize,
-    /// The rows of `a` that come next.
-    pub a: [*const u8; ROWS],
-    /// The tile's part of the output and of the residual. Each turn takes one row.
-    pub lines: [Lines; 2],
-}
-
-impl Fetch {
-    /// A turn for each cache line of a row of `a`, and for each row of the output.
-    pub fn period(steps: usize, a_step: usize) -> usize {
-        (64 / a_step).min(steps / ROWS).max(1)
-    }
-
-    /// Takes turn number `turn`, when the kernel is `along` bytes into its rows.
-    #[inline(always)]
-    pub fn ask<V: Vector, const N: usize>(&self, turn: usize, along: usize) {
-        for row in self.a {
-            simd::prefetch::<false>(row.wrapping_add(along));
-        }
-        if turn < ROWS {
-            for lines in self.lines {
-                for line in 0..(N * V::LANES).div_ceil(16) {
-                    simd::prefetch::<true>(lines.from(turn, 16 * line).start);
-                }
-            }
-        }
     }
 }
 
@@ -402,6 +329,18 @@ unsafe fn any_rows<V: Vector, M: Multiply<V>, const N: usize>(tile: &Tile) {
     }
 }
 
+/// Hides a value from the optimizer, which would else replace one offset that all the rows share
+/// by a pointer for each, and add to them all at each step.
+#[inline(always)]
+fn opaque(#[allow(unused_mut)] mut value: usize) -> usize {
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    // SAFETY: it is no instruction at all.
+    unsafe {
+        std::arch::asm!("/* {0} */", inout(reg) value, options(pure, nomem, nostack, preserves_flags));
+    }
+    value
+}
+
 // Plain counted loops are what the optimizer unrolls into registers most reliably, and fastest.
 #[allow(clippy::needless_range_loop)]
 #[inline(always)]
@@ -440,7 +379,7 @@ unsafe fn multiply<V: Vector, D: Dot<V>, const R: usize, const N: usize>(tile: &
                             }
                         }
                     }
-                    along += tile.a_step;
+                    along = opaque(along + tile.a_step);
                     b = b.wrapping_add(tile.b_step);
                     ahead = ahead.wrapping_add(tile.ahead_step);
                 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{Format, Packed, Panels, panels::PARALLEL_VALUES, tile};
-use crate::{Disjoint, FloatsMut, Matrix, MatrixMut, Pool};
+use crate::{Disjoint, FloatsMut, Matrix, MatrixMut, Pool, pool::TASKS_PER_THREAD};
 
 /// The layout of a weight `W[rows, columns]`: panels for `x·Wᵀ`, then, if wanted, panels for
 /// `dy·W`. It owns no memory. All-zero bytes are a weight of zeros.
@@ -16,8 +16,8 @@ pub struct WeightLayout {
 }
 
 impl WeightLayout {
-    /// Rows that are staged together start at a multiple of this.
-    pub(crate) const STRIP: usize = tile::MAX_COLUMNS;
+    /// Blocks that are staged together start at multiples of this.
+    const GRAIN: usize = tile::MAX_COLUMNS;
 
     /// The layout for the current instruction set.
     pub fn new(format: Format, rows: usize, columns: usize, transposed_too: bool) -> Self {
@@ -54,9 +54,15 @@ impl WeightLayout {
             panels.prepare(weight, &mut out[self.forward.bytes()..]);
         }
         let staging = self.staging(out);
-        self.for_strips(pool, |rows| {
-            // SAFETY: the strips do not overlap.
-            unsafe { staging.write(weight.block(rows.clone(), 0..self.columns), rows.start) };
+        self.for_blocks(pool, |rows, columns| {
+            // SAFETY: the blocks do not overlap.
+            unsafe {
+                staging.write(
+                    weight.block(rows.clone(), columns.clone()),
+                    rows.start,
+                    columns.start,
+                )
+            };
         });
     }
 
@@ -104,14 +110,28 @@ impl WeightLayout {
         );
     }
 
-    /// Calls `body` in parallel on strips of rows that [`Staging::write`] takes.
-    pub(crate) fn for_strips(&self, pool: &Pool, body: impl Fn(Range<usize>) + Sync) {
-        let strips = (PARALLEL_VALUES / self.columns.max(1))
-            .div_ceil(Self::STRIP)
-            .max(1);
-        let rows = strips * Self::STRIP;
-        pool.run(self.rows.div_ceil(rows), |task| {
-            body(task * rows..self.rows.min((task + 1) * rows))
+    /// Calls `body` in parallel on the rows and columns of blocks that [`Staging::write`] takes.
+    /// They are whole rows, unless the threads need more of them.
+    pub(crate) fn for_blocks(&self, pool: &Pool, body: impl Fn(Range<usize>, Range<usize>) + Sync) {
+        let height = (PARALLEL_VALUES / self.columns.max(1))
+            .max(1)
+            .next_multiple_of(Self::GRAIN);
+        let strips = self.rows.div_ceil(height);
+        let parts = (TASKS_PER_THREAD * pool.threads())
+            .div_ceil(strips.max(1))
+            .min(height.min(self.rows) * self.columns * 2 / PARALLEL_VALUES);
+        let width = self
+            .columns
+            .div_ceil(parts.max(1))
+            .max(1)
+            .next_multiple_of(Self::GRAIN);
+        let parts = self.columns.div_ceil(width);
+        pool.run(strips * parts, |task| {
+            let (top, left) = (task / parts * height, task % parts * width);
+            body(
+                top..self.rows.min(top + height),
+                left..self.columns.min(left + width),
+            );
         });
     }
 
@@ -133,18 +153,18 @@ pub(crate) struct Staging<'a> {
 }
 
 impl Staging<'_> {
-    /// Writes whole rows from `first` on, while they are still in cache.
+    /// Writes the block whose corner is at (`row`, `column`), while it is still in cache.
     ///
     /// # Safety
-    /// No other thread may write the same strip.
-    pub unsafe fn write(&self, rows: Matrix, first: usize) {
-        // SAFETY: `WeightLayout::staging` sized both parts, and the caller owns the rows.
+    /// No other thread may write the same block.
+    pub unsafe fn write(&self, block: Matrix, row: usize, column: usize) {
+        // SAFETY: `WeightLayout::staging` sized both parts, and the caller owns the block.
         unsafe {
             self.layout
                 .forward
-                .pack_block(rows.transposed(), 0, first, &self.forward);
+                .pack_block(block.transposed(), column, row, &self.forward);
             if let Some(panels) = &self.layout.backward {
-                panels.pack_block(rows, first, 0, &self.backward);
+                panels.pack_block(block, row, column, &self.backward);
             }
         }
     }

@@ -55,16 +55,41 @@ impl AdamW {
                 .each_ref()
                 .map(|all| unsafe { all.slice(range.clone()) });
             dispatch!(V => self.update::<V>(&gradient[range], master, first, second));
-            &*master
         };
         let Some((layout, bytes)) = staged else {
-            return pool.for_ranges(gradient.len(), TASK_VALUES, |range| _ = update(range));
+            return pool.for_ranges(gradient.len(), TASK_VALUES, update);
         };
-        let (columns, staging) = (layout.shape().1, layout.staging(bytes));
-        layout.for_strips(pool, |rows| {
-            let master = update(rows.start * columns..rows.end * columns);
-            // SAFETY: the strips do not overlap.
-            unsafe { staging.write(Matrix::new(master, rows.len(), columns), rows.start) };
+        let (width, staging) = (layout.shape().1, layout.staging(bytes));
+        layout.for_blocks(pool, |rows, columns| {
+            let line = |row: usize| row * width + columns.start..row * width + columns.end;
+            let all = line(rows.start).start..line(rows.end - 1).end;
+            if columns.len() == width {
+                update(all.clone());
+                // SAFETY: the blocks do not overlap.
+                return unsafe {
+                    staging.write(
+                        Matrix::new(shared[0].view(all), rows.len(), width),
+                        rows.start,
+                        0,
+                    )
+                };
+            }
+            // Other tasks are writing between these rows, so they are gathered.
+            with_scratch(rows.len() * columns.len(), |block: &mut [f32]| {
+                for (row, copy) in rows.clone().zip(block.chunks_mut(columns.len())) {
+                    update(line(row));
+                    // SAFETY: as above.
+                    copy.copy_from_slice(unsafe { shared[0].view(line(row)) });
+                }
+                // SAFETY: as above.
+                unsafe {
+                    staging.write(
+                        Matrix::new(&*block, rows.len(), columns.len()),
+                        rows.start,
+                        columns.start,
+                    )
+                };
+            });
         });
     }
 
@@ -102,7 +127,7 @@ impl AdamW {
 
 /// The sum of the squares of `values`. The threads do not decide its bits.
 pub fn sum_of_squares(pool: &Pool, values: &[f32]) -> f32 {
-    const PIECE: usize = 8 * TASK_VALUES;
+    const PIECE: usize = 2 * TASK_VALUES;
     with_scratch(values.len().div_ceil(PIECE), |sums: &mut [f32]| {
         pool.for_chunks(sums, 1, |first, sums| {
             for (sum, piece) in sums.iter_mut().zip(values[first * PIECE..].chunks(PIECE)) {

@@ -14,7 +14,7 @@ use super::TASK_VALUES;
 use crate::{
     Disjoint, Floats, FloatsMut, Matrix, MatrixMut, Pool,
     matmul::{Epilogue, Precision, Product, Rhs},
-    simd::{Vector, dispatch, greatest, math::exp_of_score},
+    simd::{self, Vector, dispatch, greatest, math::exp_of_score},
     with_scratch,
 };
 
@@ -259,7 +259,7 @@ impl CrossEntropy<'_> {
 }
 
 impl Row {
-    /// Takes in the logits of one slab. They have room for whole pairs of vectors.
+    /// Takes in the logits of one slab. They reach to the next row's, in whole pairs of vectors.
     #[inline(always)]
     fn take<V: Vector>(
         &mut self,
@@ -267,6 +267,10 @@ impl Row {
         logits: &mut [f32],
         mut kept: Option<FloatsMut>,
     ) {
+        let stride = logits.len();
+        let kept_stride = kept
+            .as_ref()
+            .map_or(0, |it| kept_stride(it.as_floats().len()));
         let logits = &mut logits[..slab.len().next_multiple_of(2 * V::LANES)];
         logits[slab.len()..].fill(f32::NEG_INFINITY);
         let max = greatest::<V>(logits);
@@ -284,7 +288,14 @@ impl Row {
                 std::mem::replace(&mut logits[self.target - slab.start], f32::NEG_INFINITY);
         }
         let (offset, mut sums) = (V::splat(self.offset), [V::zero(); 2]);
+        // The next row's memory is asked for meanwhile.
+        let (later, size) = kept
+            .as_ref()
+            .map_or((logits.as_ptr().cast(), 0), |it| it.as_floats().raw());
+        let later = later.wrapping_add((kept_stride + slab.start) * size);
         for at in (0..slab.len()).step_by(V::LANES) {
+            simd::prefetch::<false>(logits.as_ptr().wrapping_add(stride + at).cast());
+            simd::prefetch::<false>(later.wrapping_add(at * size));
             let term = exp_of_score(V::load(&logits[at..]) - offset);
             sums = [sums[1], sums[0] + term];
             if let Some(kept) = &mut kept {

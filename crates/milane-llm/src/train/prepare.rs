@@ -3,7 +3,7 @@
 
 use std::path::{Path, PathBuf};
 
-use milane::{Context, Options, Saving};
+use milane::{Context, Device, Format, Options, Precision, Saving};
 
 use super::checkpoint::{self, Checkpoint, Progress};
 use super::defaults::{self, Hyper};
@@ -183,7 +183,13 @@ impl Draft {
         );
 
         let values = Values::new(model, &subject.source).for_training(hyper.seed);
-        let staging = Staging::new(&values, context.options().precision, None)?;
+        // With weights staged in int8, the forward products and the inputs' gradients are in int8.
+        // Weights' gradients multiply no weight, and stay in bf16 (SwitchBack, Wortsman et al., 2023).
+        let Options {
+            device, precision, ..
+        } = *context.options();
+        let is_int8 = precision == Precision::Int8 && device == Device::Cpu;
+        let staging = Staging::new(&values, precision, is_int8.then_some(Format::Int8))?;
         let fit = Demand {
             context: &context,
             model,

@@ -1,0 +1,81 @@
+//! The memory that a micro-kernel asks for while it multiplies.
+
+use super::tile::{MAX_COLUMNS, ROWS};
+use crate::simd::{self, Vector};
+
+static ZEROS: [f32; MAX_COLUMNS] = [0.0; MAX_COLUMNS];
+
+/// Where evenly spaced rows of values lie.
+#[derive(Clone, Copy)]
+pub(super) struct Lines {
+    pub start: *const u8,
+    /// The bytes from one row to the next, and from one value to the next.
+    pub stride: usize,
+    size: usize,
+}
+
+impl Lines {
+    /// A tile of zeros, wherever it is taken from.
+    pub const ZEROS: Self = Self {
+        start: ZEROS.as_ptr().cast(),
+        stride: 0,
+        size: 0,
+    };
+
+    #[inline(always)]
+    pub fn new((start, size): (*const u8, usize), stride: usize) -> Self {
+        Self {
+            start,
+            stride: stride * size,
+            size,
+        }
+    }
+
+    /// Whether the values are narrower than f32.
+    #[inline(always)]
+    pub fn is_narrow(self) -> bool {
+        self.size == 2
+    }
+
+    #[inline(always)]
+    pub fn from(self, row: usize, column: usize) -> Self {
+        Self {
+            start: self
+                .start
+                .wrapping_add(row * self.stride + column * self.size),
+            ..self
+        }
+    }
+}
+
+/// Memory that a tile asks for between its steps. In one burst, the requests would stall it.
+pub(super) struct Fetch {
+    /// The steps from one turn to the next; 0 for no turns.
+    pub period: usize,
+    /// The rows of `a` that come next.
+    pub a: [*const u8; ROWS],
+    /// The tile's part of the output and of the residual. Each turn takes one row.
+    pub lines: [Lines; 2],
+}
+
+impl Fetch {
+    /// A turn for each cache line of a row of `a`, and for each row of the output.
+    pub fn period(steps: usize, a_step: usize) -> usize {
+        (64 / a_step).min(steps / ROWS).max(1)
+    }
+
+    /// Takes turn number `turn`, when the kernel is `along` bytes into its rows.
+    #[inline(always)]
+    pub fn ask<V: Vector, const N: usize>(&self, turn: usize, along: usize) {
+        for row in self.a {
+            simd::prefetch::<false>(row.wrapping_add(along));
+        }
+        if turn < ROWS {
+            for lines in self.lines {
+                for line in 0..(N * V::LANES).div_ceil(16) {
+                    simd::prefetch::<true>(lines.from(turn, 16 * line).start);
+                }
+            }
+        }
+    }
+}
