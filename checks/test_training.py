@@ -188,6 +188,15 @@ def test_lora_gradients_of_smollm(milane, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("flags", [["--lora", 8], []], ids=["lora", "full"])
+def test_default_fine_tuning_lowers_the_loss(milane, shared, tmp_path, flags):
+    flags = [*flags, "--data", shared / "data/self-instruct/chat.jsonl", "--stop-after", 7]
+    milane("train", "--model", SMOLLM, "--out", tmp_path, *flags)
+    before, after = (it["loss"] for it in small.events(tmp_path, "validation"))
+    assert after < before
+
+
+@pytest.mark.slow
 def test_lora_on_wikisql_matches_peft(milane, shared, tmp_path):
     """Each side draws its own adapter and its own order of rows."""
     base, data, run = "HuggingFaceTB/SmolLM2-135M", shared / "data/wikisql", tmp_path / "run"
@@ -227,7 +236,8 @@ def test_lora_on_the_qwen3_shape_fits_4_gb(milane, tmp_path):
     flags = ["--model", "qwen3-0.6b", "--scratch", "--lora", 8, "--data", tmp_path / "data.bin"]
     flags += ["--batch", 1, "--seq", 1024, "--steps", 1, "--device", "cpu", "--precision", "bf16"]
     # A child starts with its parent's peak, so a small process must stand between.
-    script = "import os, sys; print(os.wait4(os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0)[2][2])"
+    script = "import os, sys; a = sys.argv[1:]; "
+    script += "print(os.wait4(os.posix_spawn(a[0], a, {}), 0)[2].ru_maxrss)"
     command = [
         sys.executable,
         "-c",

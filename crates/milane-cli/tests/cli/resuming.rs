@@ -245,3 +245,20 @@ fn refuses_a_short_state_and_a_newer_version() {
     fs::remove_file(shop.path("run/model.safetensors")).unwrap();
     shop.refuses("generate --model run", &["no saved weights", "--resume"]);
 }
+
+#[test]
+fn resumes_a_run_saved_by_release_0_1() {
+    let shop = Workshop::new();
+    shop.copy(
+        concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cli/run-0.1"),
+        "run",
+    );
+    shop.write_tokens("counting.bin", (0..100).map(|it| it % 7));
+    shop.json("train --resume --out run --data counting.bin");
+    let losses = shop.series("run", "step", "loss");
+    // What that release went on to.
+    for (loss, expected) in losses[2..].iter().zip([2.05265, 2.09594]) {
+        assert!((loss / expected - 1.0).abs() < 1e-4, "{losses:?}");
+    }
+    assert_eq!(losses.len(), 4);
+}
