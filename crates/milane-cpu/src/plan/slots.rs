@@ -6,7 +6,6 @@ use bytes::Bytes;
 use milane_kernels::{Aligned, Pool};
 
 use super::Planner;
-use crate::device::zeroed;
 use crate::profile::Work;
 use crate::program::Kernel;
 
@@ -119,7 +118,7 @@ impl Planner<'_> {
         kernel: impl Fn(&Pool, &[u8], &mut [u8]) + Send + Sync + 'static,
     ) -> Slot {
         if let Some(known) = self.known(source).filter(|_| bytes > 0) {
-            match zeroed(bytes) {
+            match self.device.for_constant(bytes) {
                 Ok(mut made) => {
                     kernel(&self.device.pool, &known, &mut made);
                     return self.block(Place::Constant(Bytes::from_owner(Computed(made))), bytes);

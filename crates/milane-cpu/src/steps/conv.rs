@@ -3,27 +3,27 @@
 use std::sync::Arc;
 
 use bytemuck::cast_slice;
-use milane_graph::ops::{Binary, Conv2d, ConvTranspose2d, ImageLayout};
+use milane_graph::ops::{Binary, Conv2d, ImageLayout};
 use milane_graph::{Error, Node, Op, Result, Value};
 use milane_kernels::matmul::{Activation, Epilogue, Precision, Residual};
-use milane_kernels::{ConvShape, Convolution, Element, Matrix, View, Window};
+use milane_kernels::{ConvShape, Convolution, Element, Matrix, View};
 
 use super::epilogue::activation;
-use super::movement::copy;
 use super::order::Order;
 use super::pooling::{channels_last, windows};
-use crate::plan::{Planner, Slot, Strided, Typed};
+use crate::plan::{Operand, Planner, Slot, Strided, Typed};
+use crate::profile::Work;
 
 /// `result = activation(convolution + bias + residual)`.
-struct Ending {
-    bias: Option<Value>,
+pub(super) struct Ending {
+    pub bias: Option<Value>,
     residual: Option<Value>,
     activation: Activation,
     result: Value,
 }
 
 impl Ending {
-    fn plain(node: &Node) -> Self {
+    pub fn plain(node: &Node) -> Self {
         Self {
             bias: node.optional(2),
             residual: None,
@@ -67,95 +67,213 @@ impl Ending {
 }
 
 /// One convolution of a node's input.
-struct Pass<'a> {
-    node: &'a Node,
-    order: &'a Order,
-    shape: ConvShape,
+pub(super) struct Pass<'a> {
+    pub node: &'a Node,
+    pub order: Order,
+    pub shape: ConvShape,
     /// f32 values, and their view as `[groups, outputs, height, width, inputs]`.
-    filter: (Slot, View),
+    pub filter: (Slot, View),
 }
 
-impl Pass<'_> {
-    fn add(self, plan: &mut Planner<'_>, ending: &Ending, target: Typed) -> Result<()> {
-        let (shape, x, (filter, view)) = (self.shape, self.node.input(0), self.filter);
-        let (stored, is_constant) = (plan.view(x).element, plan.known(filter).is_some());
-        let kernel = Convolution::new(
-            shape,
-            stored,
-            &view,
-            plan.device.product_precision(),
-            is_constant,
+/// A convolution whose step can run.
+struct Ready {
+    kernel: Arc<Convolution>,
+    shape: ConvShape,
+    activation: Activation,
+}
+
+impl Ready {
+    fn epilogue<'a>(&self, bias: Operand<'a>, residual: Operand<'a>) -> Epilogue<'a> {
+        let matrix =
+            |all: Operand<'a>| Matrix::new(all.floats(), self.shape.pixels(), self.channels());
+        Epilogue {
+            scale: 1.0,
+            bias: bias.present().map(Operand::values),
+            residual: residual
+                .present()
+                .map(matrix)
+                .map_or(Residual::None, Residual::Matrix),
+            activation: self.activation,
+        }
+    }
+
+    fn channels(&self) -> usize {
+        self.shape.groups * self.shape.outputs
+    }
+
+    fn work(&self) -> Work {
+        let ([down, across], inputs) = (self.shape.windows, self.shape.groups * self.shape.inputs);
+        let window = format!(
+            "{} {}x{}/{}",
+            self.kernel.method(),
+            down.size,
+            across.size,
+            down.stride
         );
-        let kernel = Arc::new(kernel.ok_or_else(|| {
+        Work {
+            name: format!(
+                "{window} [{}x{}, {inputs} to {}]",
+                down.output,
+                across.output,
+                self.channels()
+            ),
+            flops: 2 * self.shape.pixels() * self.channels() * self.shape.depth(),
+        }
+    }
+}
+
+impl<'a> Pass<'a> {
+    fn of(plan: &mut Planner<'_>, node: &'a Node, op: &Conv2d) -> Self {
+        let (slot, view, [channels, height, width, inputs]) =
+            filter(plan, node.input(1), op.filter_layout.axes());
+        let shape = ConvShape {
+            images: plan.shape(node.output())[0],
+            groups: op.groups,
+            inputs,
+            outputs: channels / op.groups,
+            windows: windows(plan, node, op.input_layout, op.sliding, [height, width]),
+        };
+        Self {
+            node,
+            order: channels_last(op.input_layout),
+            shape,
+            filter: (slot, grouped(view, 0, shape.outputs)),
+        }
+    }
+
+    /// Plans for an input stored as `input`. Gives the prepared filter, the bias and the residual too.
+    fn prepare(
+        &self,
+        plan: &mut Planner<'_>,
+        input: Element,
+        ending: &Ending,
+    ) -> Result<(Ready, [Typed; 3])> {
+        let (shape, (filter, view), precision) =
+            (self.shape, &self.filter, plan.device.product_precision());
+        let too_large = || {
             Error::NotSupported(format!(
                 "{}: one row of the result reads over 2^31 values",
                 self.node
             ))
-        })?);
+        };
+        let kernel = Convolution::new(shape, input, view, precision, plan.known(*filter).is_some());
+        let kernel = Arc::new(kernel.ok_or_else(too_large)?);
         let preparing = Arc::clone(&kernel);
         let filter = plan.derive(
             "pack",
-            filter,
+            *filter,
             kernel.prepared_bytes(),
             move |pool, filter, prepared| preparing.prepare(pool, cast_slice(filter), prepared),
         );
-
-        let read = |plan: &mut Planner<'_>, value: Value, element: Element| Typed {
-            slot: self.order.read(plan, value, element),
-            element,
-        };
         let residual = ending.residual.map_or(Typed::NONE, |residual| {
             let element = plan.view(residual).element;
-            read(plan, residual, element)
+            self.read(plan, residual, element)
         });
         let reads = [
-            read(plan, x, kernel.input()),
             Typed::bytes(filter),
             plan.read_typed_as(ending.bias, Element::F32),
             residual,
         ];
-        let (activation, method, channels) = (
-            ending.activation,
-            kernel.method(),
-            shape.groups * shape.outputs,
+        Ok((
+            Ready {
+                kernel,
+                shape,
+                activation: ending.activation,
+            },
+            reads,
+        ))
+    }
+
+    fn read(&self, plan: &mut Planner<'_>, image: Value, element: Element) -> Typed {
+        Typed {
+            slot: self.order.read(plan, image, element),
+            element,
+        }
+    }
+
+    fn write(&self, plan: &mut Planner<'_>, image: Value) -> Typed {
+        let element = stored_element(plan, image);
+        Typed {
+            slot: self.order.write(plan, image, element),
+            element,
+        }
+    }
+
+    pub fn add(self, plan: &mut Planner<'_>, ending: &Ending, target: Typed) -> Result<()> {
+        let stored = plan.view(self.node.input(0)).element;
+        let (ready, [filter, bias, residual]) = self.prepare(plan, stored, ending)?;
+        let (x, Work { name, flops }) = (
+            self.read(plan, self.node.input(0), ready.kernel.input()),
+            ready.work(),
         );
         let work = plan.typed_step(
-            reads,
+            [x, filter, bias, residual],
             [target],
             move |pool, [x, filter, bias, residual], [out]| {
-                let residual = residual.present().map_or(Residual::None, |all| {
-                    Residual::Matrix(Matrix::new(all.floats(), shape.pixels(), channels))
-                });
-                let epilogue = Epilogue {
-                    scale: 1.0,
-                    bias: bias.present().map(|bias| bias.values()),
-                    residual,
-                    activation,
-                };
-                kernel.run(pool, x.floats(), filter.bytes, &epilogue, out);
+                ready.kernel.run(
+                    pool,
+                    x.floats(),
+                    filter.bytes,
+                    &ready.epilogue(bias, residual),
+                    out,
+                )
             },
         );
-        let ([down, across], inputs) = (shape.windows, shape.groups * shape.inputs);
-        let sizes = format!(
-            "{}x{}/{} [{}x{}, {inputs} to {channels}]",
-            down.size, across.size, down.stride, down.output, across.output
+        *work = Work {
+            name: format!("{} {name}", self.node.op.name()),
+            flops,
+        };
+        Ok(())
+    }
+
+    /// One step for this pointwise convolution and the depthwise one that alone reads it.
+    fn add_with(self, plan: &mut Planner<'_>, next: Pass<'_>, endings: [Ending; 2]) -> Result<()> {
+        let stored = plan.view(self.node.input(0)).element;
+        let (first, [a, b, c]) = self.prepare(plan, stored, &endings[0])?;
+        let (second, [d, e, f]) = next.prepare(plan, Element::F32, &endings[1])?;
+        let (x, target) = (
+            self.read(plan, self.node.input(0), stored),
+            next.write(plan, endings[1].result),
+        );
+        let works = [first.work(), second.work()];
+        let work = plan.typed_step(
+            [x, a, b, c, d, e, f],
+            [target],
+            move |pool, reads, [out]| {
+                let [
+                    x,
+                    filter,
+                    bias,
+                    residual,
+                    next_filter,
+                    next_bias,
+                    next_residual,
+                ] = reads;
+                let epilogues = [
+                    &first.epilogue(bias, residual),
+                    &second.epilogue(next_bias, next_residual),
+                ];
+                first.kernel.run_with_depthwise(
+                    &second.kernel,
+                    pool,
+                    x.floats(),
+                    [filter.bytes, next_filter.bytes],
+                    epilogues,
+                    out,
+                )
+            },
         );
         work.name = format!(
-            "{} {method} {sizes}{}",
-            self.node.op.name(),
-            if residual.slot.is_empty() {
-                ""
-            } else {
-                " +residual"
-            }
+            "conv2d pointwise and {} from {}",
+            works[1].name, self.shape.inputs
         );
-        work.flops = 2 * shape.pixels() * channels * shape.depth();
+        work.flops = works[0].flops + works[1].flops;
         Ok(())
     }
 }
 
 /// The filter as f32, with its axes and their sizes in the order output, height, width, input.
-fn filter(
+pub(super) fn filter(
     plan: &mut Planner<'_>,
     value: Value,
     [o, i, h, w]: [usize; 4],
@@ -172,38 +290,47 @@ fn filter(
 }
 
 /// `view` with a first axis for groups, which lie `size` apart along its `axis`.
-fn grouped(mut view: View, axis: usize, size: usize) -> View {
+pub(super) fn grouped(mut view: View, axis: usize, size: usize) -> View {
     view.strides.insert(0, view.strides[axis] * size as isize);
     view
 }
 
 pub(super) fn conv(plan: &mut Planner<'_>, node: &Node, op: &Conv2d) -> Result<()> {
-    let (slot, view, [channels, height, width, inputs]) =
-        filter(plan, node.input(1), op.filter_layout.axes());
-    let windows = windows(plan, node, op.input_layout, op.sliding, [height, width]);
-    let shape = ConvShape {
-        images: plan.shape(node.output())[0],
-        groups: op.groups,
-        inputs,
-        outputs: channels / op.groups,
-        windows,
-    };
-    let (ending, order) = (
+    let (pass, ending) = (
+        Pass::of(plan, node, op),
         Ending::after(plan, node, op.input_layout)?,
-        &channels_last(op.input_layout),
     );
-    let element = stored_element(plan, ending.result);
-    let target = Typed {
-        slot: order.write(plan, ending.result, element),
-        element,
-    };
-    Pass {
-        node,
-        order,
-        shape,
-        filter: (slot, grouped(view, 0, shape.outputs)),
+    if pass.shape.is_pointwise()
+        && let Some(next) = absorb_depthwise(plan, ending.result, op.input_layout)?
+    {
+        let endings = [ending, Ending::after(plan, next.node, op.input_layout)?];
+        return pass.add_with(plan, next, endings);
     }
-    .add(plan, &ending, target)
+    let target = pass.write(plan, ending.result);
+    pass.add(plan, &ending, target)
+}
+
+/// The depthwise convolution that alone reads `image`, if it can run now.
+fn absorb_depthwise<'g>(
+    plan: &mut Planner<'g>,
+    image: Value,
+    layout: ImageLayout,
+) -> Result<Option<Pass<'g>>> {
+    let graph = plan.graph;
+    let Some((id, node)) = plan.sole_reader(image).map(|id| (id, &graph.nodes()[id])) else {
+        return Ok(None);
+    };
+    let (Op::Conv2d(op), true) = (&node.op, node.input(0) == image) else {
+        return Ok(None);
+    };
+    for value in node.inputs().skip(1) {
+        if !plan.make_ready(value)? {
+            return Ok(None);
+        }
+    }
+    let next = Pass::of(plan, node, op);
+    let fits = op.input_layout == layout && next.shape.is_depthwise();
+    Ok(fits.then_some(next).inspect(|_| plan.absorb(id)))
 }
 
 /// An image that a dense convolution will round to bf16 is stored so, also for the sum that skips
@@ -226,148 +353,4 @@ fn stored_element(plan: &Planner<'_>, image: Value) -> Element {
     } else {
         plan.best_element(image)
     }
-}
-
-/// The outputs `first`, `first + stride`, .. of one axis of a transposed convolution. They use the
-/// taps `last_tap`, `last_tap - tap_step`, .. and are a plain convolution with those.
-struct Phase {
-    first: usize,
-    last_tap: usize,
-    tap_step: usize,
-    window: Window,
-}
-
-/// The phases that have any tap and any output.
-fn phases(
-    Window {
-        input,
-        output,
-        size,
-        stride,
-        dilation,
-        pad,
-    }: Window,
-) -> Vec<Phase> {
-    let (mut common, mut rest) = (stride, dilation);
-    while rest > 0 {
-        (common, rest) = (rest, common % rest);
-    }
-    let tap_step = stride / common;
-    let phase = |first_tap: usize| {
-        let taps = (size - first_tap).div_ceil(tap_step);
-        let last_tap = first_tap + (taps - 1) * tap_step;
-        // Input 0 and the last tap add to output `reach`.
-        let reach = (last_tap * dilation) as isize - pad;
-        let (first, pad) = (
-            reach.rem_euclid(stride as isize) as usize,
-            reach.div_euclid(stride as isize),
-        );
-        let output = output.saturating_sub(first).div_ceil(stride);
-        let window = Window {
-            input,
-            output,
-            size: taps,
-            stride: 1,
-            dilation: dilation / common,
-            pad,
-        };
-        (output > 0).then_some(Phase {
-            first,
-            last_tap,
-            tap_step,
-            window,
-        })
-    };
-    (0..size.min(tap_step)).filter_map(phase).collect()
-}
-
-/// One convolution for each phase, so that no product is with an inserted zero.
-pub(super) fn conv_transpose(
-    plan: &mut Planner<'_>,
-    node: &Node,
-    op: &ConvTranspose2d,
-) -> Result<()> {
-    let (slot, view, [outputs, height, width, channels]) =
-        filter(plan, node.input(1), op.filter_layout.axes());
-    let (windows, order) = (
-        windows(plan, node, op.input_layout, op.sliding, [height, width]),
-        &channels_last(op.input_layout),
-    );
-    let (y, ending, groups) = (node.output(), Ending::plain(node), op.groups);
-    let (sizes, view) = (
-        order.arrange(&plan.shape(y)),
-        grouped(view, 3, channels / groups),
-    );
-    let (target, [downs, acrosses]) = (order.write(plan, y, Element::F32), windows.map(phases));
-    let covered = |phases: &[Phase]| {
-        phases
-            .iter()
-            .map(|phase| phase.window.output)
-            .sum::<usize>()
-    };
-    if [covered(&downs), covered(&acrosses)] != sizes[1..3] {
-        fill_with_bias(plan, ending.bias, &sizes, target);
-    }
-    for (down, across) in downs
-        .iter()
-        .flat_map(|down| acrosses.iter().map(move |across| (down, across)))
-    {
-        let shape = ConvShape {
-            images: sizes[0],
-            groups,
-            inputs: channels / groups,
-            outputs,
-            windows: [down.window, across.window],
-        };
-        let flip = |view: View, axis, phase: &Phase| {
-            view.sliced(axis, phase.last_tap, -(phase.tap_step as isize))
-        };
-        let pass = Pass {
-            node,
-            order,
-            shape,
-            filter: (slot, flip(flip(view.clone(), 2, down), 3, across)),
-        };
-        let own = [sizes[0], down.window.output, across.window.output, sizes[3]];
-        let part = if own[..] == sizes {
-            target
-        } else {
-            plan.temp(Element::F32.bytes(own.iter().product()))
-        };
-        pass.add(
-            plan,
-            &ending,
-            Typed {
-                slot: part,
-                element: Element::F32,
-            },
-        )?;
-        if part != target {
-            let to = View::dense(&sizes)
-                .sliced(1, down.first, windows[0].stride as isize)
-                .sliced(2, across.first, windows[1].stride as isize);
-            copy(
-                plan,
-                &Strided::dense(part, Element::F32, &own),
-                &own,
-                target,
-                &to,
-            );
-        }
-    }
-    Ok(())
-}
-
-/// Fills a channels-last f32 image of `sizes` with the bias, or with zeros.
-fn fill_with_bias(plan: &mut Planner<'_>, bias: Option<Value>, sizes: &[usize], target: Slot) {
-    let Some(bias) = bias else {
-        plan.step([], [target], |_, [], [target]| target.fill(0));
-        return;
-    };
-    let from = Strided {
-        slot: plan.read_as(bias, Element::F32),
-        element: Element::F32,
-        view: View::broadcast(&sizes[3..], sizes),
-    };
-    copy(plan, &from, sizes, target, &View::dense(sizes));
 }

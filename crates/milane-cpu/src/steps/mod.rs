@@ -3,6 +3,7 @@
 mod attention;
 mod chain;
 mod conv;
+mod conv_transpose;
 mod elementwise;
 mod epilogue;
 mod index;
@@ -85,7 +86,7 @@ pub(crate) fn lower(plan: &mut Planner<'_>, id: NodeId) -> Result<()> {
         Op::InstanceNorm(op) => reduce::instance_norm(plan, node, *op),
         Op::LayerNorm(op) => reduce::layer_norm(plan, node, op),
         Op::Conv2d(op) => conv::conv(plan, node, op)?,
-        Op::ConvTranspose2d(op) => conv::conv_transpose(plan, node, op)?,
+        Op::ConvTranspose2d(op) => conv_transpose::lower(plan, node, op)?,
         Op::Pool2d(op) => pooling::lower(plan, node, op),
         Op::Quantize(_) | Op::Dequantize(_) => quantize::lower(plan, node),
         Op::Update(how) => update::lower(plan, node, *how),

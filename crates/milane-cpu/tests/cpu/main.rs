@@ -1,6 +1,7 @@
 //! The CPU backend, through its public interface.
 
 mod buffers;
+mod convolution;
 mod dispatch;
 mod products;
 mod random_graphs;

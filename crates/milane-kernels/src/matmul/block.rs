@@ -19,6 +19,8 @@ const TASK_STEPS: usize = 1536;
 const TASKS_PER_THREAD: usize = 8;
 /// A tile with fewer steps is over before its own output could arrive, and asks for a later one.
 const FEW_STEPS: usize = 48;
+/// The fewest rows whose products hide the fetching of `b`.
+const BAND_ROWS: usize = 48;
 
 /// One term of a product.
 #[derive(Clone, Copy)]
@@ -104,6 +106,8 @@ impl Block<'_> {
             self.out.rows.div_ceil(ROWS),
             self.out.columns.div_ceil(self.width),
         );
+        let bands = self.bands(pool);
+        let (all_tiles, tiles) = (tiles, tiles / bands);
         let (mut groups, mut row_tasks) = (panels.div_ceil(group / self.width), 1);
         if pool.threads() > 1 {
             let tile_steps = self
@@ -112,26 +116,35 @@ impl Block<'_> {
                 .depth
                 .div_ceil(self.main.kernel.format.step().min(4))
                 .max(1);
-            let wanted = pool.threads() * TASKS_PER_THREAD;
+            let wanted = pool.threads() * TASKS_PER_THREAD / bands;
             row_tasks = (tiles * panels * tile_steps)
                 .div_ceil(groups * TASK_STEPS)
                 .min(tiles);
             groups = groups.max(wanted.div_ceil(row_tasks)).min(panels);
             row_tasks = row_tasks.max(wanted / 2 / groups).min(tiles);
         }
-        // A thread's consecutive tasks share their columns.
-        pool.run(groups * row_tasks, |task| {
-            let cut = |len: usize, parts: usize, index: usize| {
-                index * len / parts..(index + 1) * len / parts
+        // A thread's consecutive tasks share their band, and most of them their columns.
+        pool.run(bands * groups * row_tasks, |task| {
+            let cut = |all: Range<usize>, parts: usize, index: usize| {
+                all.start + index * all.len() / parts..all.start + (index + 1) * all.len() / parts
             };
+            let band = cut(0..all_tiles, bands, task / row_tasks / groups);
             self.run_tiles(
-                cut(tiles, row_tasks, task % row_tasks),
-                cut(panels, groups, task / row_tasks),
+                band.clone(),
+                cut(band, row_tasks, task % row_tasks),
+                cut(0..panels, groups, task / row_tasks % groups),
             );
         });
     }
 
-    fn run_tiles(&self, tiles: Range<usize>, panels: Range<usize>) {
+    /// Into how many bands the rows are cut. A thread that keeps to one band finds the rows that it
+    /// wrote in the step before in its own cache, at the price of reading all of `b`.
+    fn bands(&self, pool: &Pool) -> usize {
+        (self.out.rows / BAND_ROWS).clamp(1, pool.threads())
+    }
+
+    /// Runs some tiles of a band.
+    fn run_tiles(&self, band: Range<usize>, tiles: Range<usize>, panels: Range<usize>) {
         let (m, n) = (self.out.rows, self.out.columns);
         let ending = self
             .epilogue
@@ -144,11 +157,10 @@ impl Block<'_> {
             .map(|term| Cursor::new(term, &panels, self.width));
         let steps = self.main.a.steps * self.main.a.taps.len();
         main.tile.scale = self.epilogue.scale;
-        // Between them, the tiles of one panel fetch its counterpart in the next group.
-        if self.main.b.goes_on_after(panels.end * self.width) {
-            let most = 16 * self.main.kernel.format.step_bytes();
-            main.tile.ahead_step = main.first.1.div_ceil(m.div_ceil(ROWS)).min(most);
-        }
+        // Between them, the tiles of one panel fetch its counterpart in the next group. What lies
+        // after the last group is often the next product's weight.
+        let most = 16 * self.main.kernel.format.step_bytes();
+        main.tile.ahead_step = main.first.1.div_ceil(band.len()).min(most);
         if m > ROWS {
             main.tile.fetch.period = Fetch::period(steps, main.tile.a_step);
         }
@@ -167,22 +179,24 @@ impl Block<'_> {
         for index in tiles {
             let rows = index * ROWS..m.min((index + 1) * ROWS);
             main.go_to_rows(rows.clone());
-            let next = if rows.end < m { rows.end } else { 0 };
+            let next = if index + 1 < band.end {
+                rows.end
+            } else {
+                band.start * ROWS
+            };
             for (row, pointer) in main.tile.fetch.a.iter_mut().enumerate() {
                 *pointer = self.main.a.row(next + row);
             }
             if let Some(cursor) = &mut low_rank {
                 cursor.go_to_rows(rows.clone());
             }
-            let ahead = panels.len() * main.panel_bytes + index * main.tile.ahead_step * steps;
+            let ahead = panels.len() * main.panel_bytes
+                + (index - band.start) * main.tile.ahead_step * steps;
             for (place, panel) in panels.clone().enumerate() {
                 let columns = panel * self.width..n.min((panel + 1) * self.width);
                 let vectors = (columns.len() + self.lanes - 1) >> self.lanes.trailing_zeros();
                 main.go_to_panel(place, vectors);
-                main.tile.ahead =
-                    main.tile
-                        .b
-                        .wrapping_add(if main.tile.ahead_step == 0 { 0 } else { ahead });
+                main.tile.ahead = main.tile.b.wrapping_add(ahead);
                 if let Some(cold) = &cold {
                     main.tile.fetch.lines =
                         cold.map(|lines| lines.from(rows.start + rows_ahead, columns.start));

@@ -299,11 +299,6 @@ impl Packed<'_> {
         steps * width * layout.format.step_bytes()
     }
 
-    /// Whether what it is a rectangle of has columns from its `column` on.
-    pub(super) fn goes_on_after(&self, column: usize) -> bool {
-        self.first_column + column < self.layout.columns
-    }
-
     /// The share to take off each column of `a`, in a format that asks for that.
     pub(super) fn damping(&self) -> &[f32] {
         damping_from(&self.bytes[self.layout.damping_bytes()], self.first_row)

@@ -2,10 +2,10 @@
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
-use super::{Window, depthwise, direct::Direct, winograd::Winograd};
+use super::{Window, depthwise::Depthwise, direct::Direct, winograd::Winograd};
 use crate::{
-    Element, Floats, FloatsMut, MatrixMut, Pool, StridedCopy, View,
-    matmul::{Epilogue, Precision},
+    Element, Floats, FloatsMut, Matrix, MatrixMut, Pool, StridedCopy, View,
+    matmul::{Epilogue, Precision, Product},
     with_scratch,
 };
 
@@ -34,6 +34,19 @@ impl ConvShape {
     /// The number of terms in each sum.
     pub fn depth(&self) -> usize {
         self.windows[0].size * self.windows[1].size * self.inputs
+    }
+
+    /// Whether each pixel of the result comes from the same pixel of the input, in one group.
+    pub fn is_pointwise(&self) -> bool {
+        let is_point = |window: &Window| {
+            (window.size, window.stride, window.pad, window.output) == (1, 1, 0, window.input)
+        };
+        self.groups == 1 && self.outputs > 1 && self.windows.iter().all(is_point)
+    }
+
+    /// Whether each channel of the result comes from the same channel of the input.
+    pub fn is_depthwise(&self) -> bool {
+        self.inputs == 1 && self.outputs == 1
     }
 
     /// The filter's axes: groups, outputs, height, width, inputs.
@@ -77,7 +90,7 @@ impl Convolution {
         prepared_once: bool,
     ) -> Option<Self> {
         let mut order = [0, 1, 2, 3, 4];
-        let method = if shape.inputs == 1 && shape.outputs == 1 {
+        let method = if shape.is_depthwise() {
             order = [2, 3, 0, 1, 4];
             Method::Depthwise
         } else if prepared_once && precision == Precision::F32 && Winograd::suits(&shape) {
@@ -165,12 +178,63 @@ impl Convolution {
         match (&self.method, input.slice(0..values)) {
             (Method::Direct(direct), input) => direct.run(pool, input, prepared, epilogue, out),
             (Method::Depthwise, Floats::F32(input)) => {
-                depthwise::run(shape, pool, input, cast_slice(prepared), epilogue, out)
+                let filter = cast_slice(prepared);
+                Depthwise {
+                    shape,
+                    filter,
+                    epilogue,
+                    out,
+                }
+                .run(pool, input)
             }
             (Method::Winograd(winograd), Floats::F32(input)) => {
                 winograd.run(pool, input, prepared, epilogue, out)
             }
             _ => panic!("the input must be f32"),
         }
+    }
+
+    /// Runs this pointwise convolution and the depthwise one that reads it, each with its prepared
+    /// filter and its epilogue. The image between them, often a net's largest, stays in the caches.
+    pub fn run_with_depthwise(
+        &self,
+        next: &Self,
+        pool: &Pool,
+        input: Floats,
+        prepared: [&[u8]; 2],
+        epilogues: [&Epilogue; 2],
+        out: FloatsMut,
+    ) {
+        let (shape, Method::Direct(direct)) = (&next.shape, &self.method) else {
+            panic!("the first convolution must be pointwise");
+        };
+        assert!(
+            self.shape.is_pointwise() && shape.is_depthwise() && shape.groups == self.shape.outputs
+        );
+        let input = Matrix::new(input, self.shape.pixels(), self.shape.inputs);
+        let (filter, out) = (
+            cast_slice(prepared[1]),
+            MatrixMut::new(out, shape.pixels(), shape.groups),
+        );
+        Depthwise {
+            shape,
+            filter,
+            epilogue: epilogues[1],
+            out,
+        }
+        .run_on_parts(pool, &|pixels, channels, values| {
+            let weight = direct
+                .panels
+                .view(prepared[0])
+                .block(0..input.columns, channels.clone());
+            let part = MatrixMut::new(values, pixels.len(), channels.len());
+            Product::new(
+                input.block(pixels.clone(), 0..input.columns),
+                weight,
+                direct.precision,
+            )
+            .with(epilogues[0].block(pixels, channels))
+            .run(Pool::serial(), part);
+        });
     }
 }

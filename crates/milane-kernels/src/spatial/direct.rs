@@ -81,8 +81,8 @@ impl Side {
 pub(super) struct Direct {
     shape: ConvShape,
     pub input: Element,
-    precision: Precision,
-    panels: Panels,
+    pub precision: Precision,
+    pub panels: Panels,
     copy: Option<BandCopy>,
     /// A band has up to this many images, and this many output rows of each.
     band: [usize; 2],

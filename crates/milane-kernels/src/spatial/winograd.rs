@@ -14,9 +14,11 @@ use crate::{
 };
 
 const POINTS: usize = 36;
-/// A filter up to this size stays in a core's cache, so each thread takes whole blocks of tiles.
+/// A filter up to this size stays in a core's cache.
 const CACHED_FILTER_BYTES: usize = 640 << 10;
-const TILES_PER_TASK: usize = 18;
+/// The fewest and the most tiles that a thread takes through all three stages alone: with a filter
+/// that stays in its cache, and with one that each task has to fetch.
+const TILES_PER_TASK: [(usize, usize); 2] = [(12, 18), (24, 48)];
 /// The most transformed values of a block that the threads share.
 const SHARED_VALUES: usize = 1 << 20;
 
@@ -178,12 +180,10 @@ impl Winograd {
             epilogue,
             out,
         };
-        if self.prepared_bytes() <= CACHED_FILTER_BYTES
-            && tiles >= 2 * TILES_PER_TASK * pool.threads()
-        {
-            let tasks = tiles
-                .div_ceil(TILES_PER_TASK)
-                .next_multiple_of(pool.threads());
+        let is_cached = self.prepared_bytes() <= CACHED_FILTER_BYTES;
+        let (fewest, most) = TILES_PER_TASK[usize::from(!is_cached)];
+        if tiles >= fewest * pool.threads() {
+            let tasks = tiles.div_ceil(most).next_multiple_of(pool.threads());
             return pool.run(tasks, |task| {
                 job.run(
                     Pool::serial(),
