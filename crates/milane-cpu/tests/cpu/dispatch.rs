@@ -162,11 +162,12 @@ fn a_steady_dispatch_allocates_nothing() -> Result<()> {
 
 #[test]
 fn programs_for_different_shapes_share_their_packed_weights() -> Result<()> {
+    // Small enough to be packed on the heap, where allocations are counted.
     let (builder, weight) = (
         Builder::new(),
-        random(&mut Rng::with_seed(1), &Type::f32([256, 256])),
+        random(&mut Rng::with_seed(1), &Type::f32([112, 64])),
     );
-    let x = builder.input("x", Type::f32([Dim::named("rows", 8), 256.into()]))?;
+    let x = builder.input("x", Type::f32([Dim::named("rows", 8), 112.into()]))?;
     let graph = builder.build([("y", x.matmul(builder.constant(weight.clone())?)?)])?;
     let (cpu, mut programs) = (cpu(Precision::F32), Vec::new());
     let [first, second] = [1, 2].map(|rows| {
@@ -176,6 +177,9 @@ fn programs_for_different_shapes_share_their_packed_weights() -> Result<()> {
         allocation_counter::measure(|| programs.push(cpu.compile(&graph).unwrap())).bytes_total
             as usize
     });
-    assert!(first > weight.bytes().len() && second < weight.bytes().len() / 4);
+    assert!(
+        first >= second + weight.bytes().len(),
+        "{first} then {second}"
+    );
     Ok(())
 }
