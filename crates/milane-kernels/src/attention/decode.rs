@@ -23,8 +23,15 @@ use crate::{
 /// The most queries for one key head.
 const MOST_QUERIES: usize = 8;
 /// Blocks have a multiple of this many keys.
-const KEYS: usize = 64;
-const MOST_BLOCKS: usize = 32;
+const KEYS: usize = 32;
+const FEWEST_KEYS: usize = 4 * KEYS;
+const MOST_BLOCKS: usize = 16;
+/// The most queries that share one reading of a block.
+const TOGETHER: usize = 4;
+/// The values of keys under which other threads cost more than they save.
+const PARALLEL_VALUES: usize = 1 << 14;
+/// How many rows ahead the keys are asked for.
+const ROWS_AHEAD: usize = 32;
 
 pub(super) fn suits(attention: &Attention) -> bool {
     let Shape {
@@ -40,8 +47,15 @@ pub(super) fn suits(attention: &Attention) -> bool {
 pub(super) fn run(attention: &Attention, sights: &[Sight], pool: &Pool, results: &Results) {
     let (shape, group) = (&attention.shape, attention.shape.group());
     let keys = span(sights, &(0..shape.keys)).map_or(1, |seen| seen.end);
-    let size = keys.div_ceil(MOST_BLOCKS).next_multiple_of(KEYS);
+    let size = keys
+        .div_ceil((keys / FEWEST_KEYS).clamp(1, MOST_BLOCKS))
+        .next_multiple_of(KEYS);
     let (blocks, lines) = (keys.div_ceil(size), shape.batch * shape.kv_heads);
+    let pool = if keys * lines * shape.width < PARALLEL_VALUES {
+        Pool::serial()
+    } else {
+        pool
+    };
     // A part is one query's mixed values over one block, and then their maximum and sum.
     let part_len = shape.value_width + MAX_LANES;
     let task_len = group * shape.tokens * part_len;
@@ -57,11 +71,22 @@ pub(super) fn run(attention: &Attention, sights: &[Sight], pool: &Pool, results:
             let (block, line) = (piece(keys, size, task / lines), task % lines);
             // SAFETY: each task has its own parts.
             let parts = unsafe { shared.slice(task * task_len..(task + 1) * task_len) };
-            with_scratches([shape.width, size, size], |mut scratch| {
-                for (index, part) in parts.chunks_mut(part_len).enumerate() {
-                    let query = query(line, index);
-                    let sight = &sights[query.batch * shape.tokens + query.token];
-                    dispatch!(V => attend::<V>(attention, query, sight, block.clone(), &mut scratch, part));
+            let lens = [TOGETHER * shape.width, TOGETHER * size, TOGETHER * size];
+            with_scratches(lens, |mut scratch| {
+                for (index, parts) in parts.chunks_mut(TOGETHER * part_len).enumerate() {
+                    let queries = std::array::from_fn(|at| query(line, index * TOGETHER + at));
+                    let task = Task {
+                        attention,
+                        sights,
+                        queries,
+                        block: block.clone(),
+                    };
+                    dispatch!(V => match parts.len() / part_len {
+                        1 => task.attend::<V, 1>(&mut scratch, parts),
+                        2 => task.attend::<V, 2>(&mut scratch, parts),
+                        3 => task.attend::<V, 3>(&mut scratch, parts),
+                        _ => task.attend::<V, TOGETHER>(&mut scratch, parts),
+                    });
                 }
             });
         });
@@ -96,111 +121,202 @@ fn join<V: Vector>(total: &mut [f32], part: &[f32]) {
     }
 }
 
-#[inline(always)]
-fn attend<V: Vector>(
-    attention: &Attention,
-    query: Query,
-    sight: &Sight,
+/// Some queries of one key head, and one block of its keys.
+struct Task<'a> {
+    attention: &'a Attention<'a>,
+    sights: &'a [Sight],
+    queries: [Query; TOGETHER],
     block: Range<usize>,
-    [q, scores, weights]: &mut [&mut [f32]; 3],
-    part: &mut [f32],
-) {
-    let Attention {
-        shape, scale, mask, ..
-    } = attention;
-    let (Query { batch, head, token }, kv_head) = (query, query.head / shape.group());
-    let stored = attention
-        .q
-        .rows(batch, token..token + 1, head, shape.width)
-        .values;
-    for at in (0..shape.width).step_by(V::LANES) {
-        (stored.load::<V>(at) * V::splat(*scale)).store(&mut q[at..]);
-    }
-    let keys = attention.k.rows(batch, block.clone(), kv_head, shape.width);
-    let values = attention
-        .v
-        .rows(batch, block.clone(), kv_head, shape.value_width);
-    let scores = &mut scores[..block.len().next_multiple_of(2 * V::LANES)];
-    with_slice!(keys.values, slice => score::<V, _>(q, slice, &keys, &values, scores));
-    mask.apply::<V>(shape, query, sight, block.start, scores);
-    let max = greatest::<V>(scores);
-    let sum = exponentiate::<V>(scores, max, false, weights);
-    let (mixed, rest) = part.split_at_mut(shape.value_width);
-    (rest[0], rest[1]) = (max, sum);
-    let weights = &weights[..block.len()];
-    with_slice!(values.values, slice => mix::<V, _>(weights, slice, values.stride, mixed));
 }
 
-/// The dot product of `q` with each row of `keys`, which `slice` holds. It asks for the values too.
+impl Task<'_> {
+    /// Writes the parts of the first `Q` queries.
+    #[inline(always)]
+    fn attend<V: Vector, const Q: usize>(
+        &self,
+        [q, scores, weights]: &mut [&mut [f32]; 3],
+        parts: &mut [f32],
+    ) {
+        let Attention {
+            shape, scale, mask, ..
+        } = self.attention;
+        for (query, q) in self.queries[..Q]
+            .iter()
+            .zip(q.chunks_exact_mut(shape.width))
+        {
+            let stored = self
+                .attention
+                .q
+                .rows(
+                    query.batch,
+                    query.token..query.token + 1,
+                    query.head,
+                    shape.width,
+                )
+                .values;
+            for at in (0..shape.width).step_by(V::LANES) {
+                (stored.load::<V>(at) * V::splat(*scale)).store(&mut q[at..]);
+            }
+        }
+        let (batch, kv_head) = (self.queries[0].batch, self.queries[0].head / shape.group());
+        let keys = self
+            .attention
+            .k
+            .rows(batch, self.block.clone(), kv_head, shape.width);
+        let values = self
+            .attention
+            .v
+            .rows(batch, self.block.clone(), kv_head, shape.value_width);
+        let (len, part_len) = (
+            self.block.len().next_multiple_of(2 * V::LANES),
+            parts.len() / Q,
+        );
+        let (scores, weights) = (&mut scores[..Q * len], &mut weights[..Q * len]);
+        with_slice!(keys.values, slice => score::<V, _, Q>(q, slice, &keys, [Ahead::of(&keys, ROWS_AHEAD * keys.stride), Ahead::of(&values, 0)], scores));
+        for (index, &query) in self.queries[..Q].iter().enumerate() {
+            let (scores, sight) = (
+                &mut scores[index * len..][..len],
+                &self.sights[batch * shape.tokens + query.token],
+            );
+            mask.apply::<V>(shape, query, sight, self.block.start, scores);
+            let max = greatest::<V>(scores);
+            let sum = exponentiate::<V>(scores, max, false, &mut weights[index * len..]);
+            parts[index * part_len + shape.value_width..][..2].copy_from_slice(&[max, sum]);
+        }
+        // The next task's keys lie beside these.
+        let next = Ahead::of(&keys, shape.width);
+        with_slice!(values.values, slice => {
+            let mut at = 0;
+            while const { V::REGISTERS >= 32 } && values.columns - at >= 4 * V::LANES {
+                mix::<V, _, Q, 4>(weights, slice, &values, at, next, parts);
+                at += 4 * V::LANES;
+            }
+            while values.columns - at >= 2 * V::LANES {
+                mix::<V, _, Q, 2>(weights, slice, &values, at, next, parts);
+                at += 2 * V::LANES;
+            }
+            if at < values.columns {
+                mix::<V, _, Q, 1>(weights, slice, &values, at, next, parts);
+            }
+        });
+    }
+}
+
+/// Rows that will soon be read. They need not exist.
+#[derive(Clone, Copy)]
+struct Ahead {
+    start: *const u8,
+    stride: usize,
+    size: usize,
+}
+
+impl Ahead {
+    /// The rows of `matrix`, moved by `offset` values.
+    #[inline(always)]
+    fn of(matrix: &Matrix, offset: usize) -> Self {
+        let (start, size) = matrix.values.raw();
+        Self {
+            start: start.wrapping_add(offset * size),
+            stride: matrix.stride * size,
+            size,
+        }
+    }
+
+    #[inline(always)]
+    fn ask(self, row: usize, column: usize) {
+        simd::prefetch::<false>(
+            self.start
+                .wrapping_add(row * self.stride + column * self.size),
+        );
+    }
+}
+
+/// The dot product of each of `Q` queries with each row of `keys`, which `slice` holds.
+#[allow(clippy::needless_range_loop)]
 #[inline(always)]
-fn score<V: Vector, T: Stored>(
+fn score<V: Vector, T: Stored, const Q: usize>(
     q: &[f32],
     slice: &[T],
     keys: &Matrix,
-    values: &Matrix,
+    ahead: [Ahead; 2],
     scores: &mut [f32],
 ) {
-    let (last, stride) = (keys.rows - 1, keys.stride);
-    assert!(q.len().is_multiple_of(V::LANES) && last * stride + q.len() <= slice.len());
-    let (values_start, size) = values.values.raw();
+    const ROWS: usize = 2;
+    let (last, width, stride, len) = (keys.rows - 1, keys.columns, keys.stride, scores.len() / Q);
+    assert!(
+        width.is_multiple_of(V::LANES)
+            && Q * width <= q.len()
+            && last * stride + width <= slice.len()
+    );
+    let mut lanes = [[V::zero(); MAX_LANES]; Q];
     for first in (0..keys.rows).step_by(V::LANES) {
-        let mut sums = [V::zero(); MAX_LANES];
-        for at in (0..q.len()).step_by(V::LANES) {
-            let q = V::load(&q[at..]);
-            for (lane, sum) in sums[..V::LANES].iter_mut().enumerate() {
-                // SAFETY: the last row's end was checked.
-                *sum = q.mul_add(
-                    unsafe { T::read(slice, last.min(first + lane) * stride + at) },
-                    *sum,
-                );
+        for pair in 0..V::LANES / ROWS {
+            let rows: [usize; ROWS] =
+                std::array::from_fn(|row| last.min(first + pair * ROWS + row));
+            let (mut sums, mut at) = ([[V::zero(); ROWS]; Q], 0);
+            while at < width {
+                for row in 0..ROWS {
+                    if (at * size_of::<T>()).is_multiple_of(64) {
+                        ahead.iter().for_each(|ahead| ahead.ask(rows[row], at));
+                    }
+                    // SAFETY: the ends of the last row and of the last query were checked.
+                    unsafe {
+                        let key: V = T::read(slice, rows[row] * stride + at);
+                        for query in 0..Q {
+                            sums[query][row] = V::read(q.as_ptr().add(query * width + at))
+                                .mul_add(key, sums[query][row]);
+                        }
+                    }
+                }
+                at += V::LANES;
+            }
+            for query in 0..Q {
+                lanes[query][pair * ROWS..][..ROWS].copy_from_slice(&sums[query]);
             }
         }
-        V::sum_each(sums).store(&mut scores[first..]);
-        for row in first..keys.rows.min(first + V::LANES) {
-            simd::prefetch_bytes(
-                values_start.wrapping_add(row * values.stride * size),
-                values.columns * size,
-            );
+        for query in 0..Q {
+            V::sum_each(lanes[query]).store(&mut scores[query * len + first..]);
         }
     }
 }
 
-/// The sum of the rows in `slice`, each times its weight.
+/// For each of `Q` queries and `N` vectors of columns from `first` on, the sum of the rows of
+/// `values`, which `slice` holds, each times its weight.
+#[allow(clippy::needless_range_loop)]
 #[inline(always)]
-fn mix<V: Vector, T: Stored>(weights: &[f32], slice: &[T], stride: usize, mixed: &mut [f32]) {
-    let mut at = 0;
-    while mixed.len() - at >= 4 * V::LANES {
-        mix_columns::<V, T, 4>(weights, &slice[at..], stride, &mut mixed[at..]);
-        at += 4 * V::LANES;
-    }
-    while at < mixed.len() {
-        mix_columns::<V, T, 1>(weights, &slice[at..], stride, &mut mixed[at..]);
-        at += V::LANES;
-    }
-}
-
-/// [`mix`] for `N` vectors of columns. Even and odd rows have sums of their own, to hide latency.
-#[inline(always)]
-fn mix_columns<V: Vector, T: Stored, const N: usize>(
+fn mix<V: Vector, T: Stored, const Q: usize, const N: usize>(
     weights: &[f32],
     slice: &[T],
-    stride: usize,
-    mixed: &mut [f32],
+    values: &Matrix,
+    first: usize,
+    next: Ahead,
+    parts: &mut [f32],
 ) {
-    let last = weights.len() - 1;
-    assert!(last * stride + N * V::LANES <= slice.len());
-    let mut sums = [[V::zero(); N]; 2];
-    for first in (0..weights.len()).step_by(2) {
-        for (parity, sums) in sums.iter_mut().enumerate() {
-            let weight = V::splat(weights.get(first + parity).copied().unwrap_or(0.0));
-            let row = last.min(first + parity) * stride;
-            for (index, sum) in sums.iter_mut().enumerate() {
-                // SAFETY: the last row's end was checked.
-                *sum = weight.mul_add(unsafe { T::read(slice, row + index * V::LANES) }, *sum);
+    let (len, part_len) = (weights.len() / Q, parts.len() / Q);
+    assert!(
+        values.rows <= len
+            && (values.rows - 1) * values.stride + first + N * V::LANES <= slice.len()
+    );
+    let mut sums = [[V::zero(); N]; Q];
+    for row in 0..values.rows {
+        for n in 0..N {
+            let column = first + n * V::LANES;
+            if (n * V::LANES * size_of::<T>()).is_multiple_of(64) {
+                next.ask(row, column);
+            }
+            // SAFETY: the ends of the last row and of the weights were checked.
+            unsafe {
+                let value: V = T::read(slice, row * values.stride + column);
+                for query in 0..Q {
+                    sums[query][n] = V::splat(*weights.get_unchecked(query * len + row))
+                        .mul_add(value, sums[query][n]);
+                }
             }
         }
     }
-    for index in 0..N {
-        (sums[0][index] + sums[1][index]).store(&mut mixed[index * V::LANES..]);
+    for query in 0..Q {
+        for n in 0..N {
+            sums[query][n].store(&mut parts[query * part_len + first + n * V::LANES..]);
+        }
     }
 }

@@ -223,11 +223,13 @@ impl Job<'_> {
         let task_rows = TILES_PER_TASK * ROWS;
         if n <= 2 * group && m >= task_rows * 2 * self.pool.threads() {
             // All of `b` fits each core's cache, so each task converts just the rows that it uses.
-            self.pool.run(m.div_ceil(task_rows), |task| {
-                run_rows(
-                    Pool::serial(),
-                    task * task_rows..m.min((task + 1) * task_rows),
-                );
+            let (tiles, tasks) = (
+                m.div_ceil(ROWS),
+                m.div_ceil(task_rows).next_multiple_of(self.pool.threads()),
+            );
+            let start = |task: usize| m.min(task * tiles / tasks * ROWS);
+            self.pool.run(tasks, |task| {
+                run_rows(Pool::serial(), start(task)..start(task + 1))
             });
         } else {
             for part in pieces(m, ROWS_BYTES / (steps * self.kernel.row_step()), task_rows) {
