@@ -4,9 +4,6 @@ use super::runner::Runner;
 use crate::chat::shared_length;
 use crate::error::Result;
 
-/// The cache starts with this many slots.
-const FIRST_SLOTS: usize = 256;
-
 pub(super) struct Decoder {
     runner: Runner,
     /// Reads prompts on another device, into the same cache.
@@ -79,7 +76,7 @@ impl Decoder {
         if tokens <= self.slots {
             return Ok(());
         }
-        let mut slots = FIRST_SLOTS;
+        let mut slots = self.runner.first_slots();
         while slots < tokens {
             slots *= self.runner.growth();
         }

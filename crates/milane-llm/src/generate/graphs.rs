@@ -13,6 +13,8 @@ pub(crate) enum Block {
     Embedding,
     /// A layer, named by its prototype.
     Layer(usize),
+    /// The last layer. Only the last token's row is wanted of it, so it finishes no other.
+    LastLayer(usize),
     Head,
     /// All of them, from tokens to logits.
     Whole,
@@ -31,7 +33,7 @@ pub(crate) struct Graphs<'a> {
 impl Graphs<'_> {
     pub fn build(self, block: Block) -> Result<Graph> {
         let builder = Builder::new();
-        let first = if let Block::Layer(layer) = block {
+        let first = if let Block::Layer(layer) | Block::LastLayer(layer) = block {
             layer
         } else {
             0
@@ -43,6 +45,10 @@ impl Graphs<'_> {
         let output = match block {
             Block::Embedding => stream(blocks.embedding()?),
             Block::Layer(layer) => stream(blocks.layer(layer, blocks.stream()?)?),
+            Block::LastLayer(layer) => {
+                let x = self.last_row(blocks.through_attention(layer, blocks.stream()?)?)?;
+                stream(blocks.after_attention(layer, x)?)
+            }
             Block::Head => self.logits(&blocks, blocks.stream()?)?,
             Block::Whole => {
                 let x = (0..self.model.config.layers)
@@ -53,15 +59,19 @@ impl Graphs<'_> {
         builder.build_as([output])
     }
 
+    fn last_row(self, x: Operand<'_>) -> Result<Operand<'_>> {
+        if self.window.seq == 1 {
+            return Ok(x);
+        }
+        x.gather(x.builder().input(LAST, Type::i32([1]))?, 0)
+    }
+
     fn logits<'b>(
         self,
         blocks: &Blocks<'_, 'b>,
-        mut x: Operand<'b>,
+        x: Operand<'b>,
     ) -> Result<(&'static str, Operand<'b>, Role)> {
-        if self.window.seq > 1 {
-            x = x.gather(x.builder().input(LAST, Type::i32([1]))?, 0)?;
-        }
-        let (hidden, classifier) = blocks.head(x)?;
+        let (hidden, classifier) = blocks.head(self.last_row(x)?)?;
         Ok((LOGITS, hidden.matmul_transposed(classifier)?, Role::Plain))
     }
 }

@@ -82,8 +82,10 @@ impl Generator {
         let read_tokenizer = || loading::tokenizer(source, loading.tokenizer.as_deref());
         let (runner, tokenizer) = thread::scope(|scope| {
             let reader = scope.spawn(read_tokenizer);
+            let warm_up =
+                |mut runner: Runner| runner.warm_up(!reader.is_finished()).map(|()| runner);
             (
-                stage(),
+                stage().and_then(warm_up),
                 reader.join().unwrap_or_else(|it| panic::resume_unwind(it)),
             )
         });

@@ -98,6 +98,32 @@ impl Runner {
         }
     }
 
+    /// The slots that the cache starts with.
+    pub fn first_slots(&self) -> usize {
+        if self.is_joined() { 256 } else { 512 }
+    }
+
+    /// Makes the first cache on the CPU. With time to `spare`, it also runs one token, which brings
+    /// mapped weights into memory.
+    pub fn warm_up(&mut self, spare: bool) -> Result<()> {
+        if self.is_joined() {
+            return Ok(());
+        }
+        let slots = self.first_slots();
+        self.make_cache(slots, false)?;
+        self.bind(Window {
+            lines: 1,
+            seq: 1,
+            packed: false,
+            cache: Some(slots),
+        })?;
+        self.body
+            .iter()
+            .chain(&self.head)
+            .filter(|_| spare)
+            .try_for_each(Call::run)
+    }
+
     /// The factor by which the cache grows. Each size is compiled anew.
     pub fn growth(&self) -> usize {
         if self.is_joined() { 4 } else { 2 }
@@ -196,17 +222,17 @@ impl Runner {
         if self.is_joined() {
             self.body = vec![self.call(Block::Whole, 0, window)?];
         } else {
-            let layers = self
-                .model
-                .prototypes()
-                .into_iter()
-                .map(Block::Layer)
-                .zip(0..);
+            let last = self.config().layers - 1;
+            let block = |(prototype, at)| match at == last {
+                true => (Block::LastLayer(prototype), at),
+                false => (Block::Layer(prototype), at),
+            };
+            let layers = self.model.prototypes().into_iter().zip(0..).map(block);
             let blocks = [(Block::Embedding, 0)].into_iter().chain(layers);
             self.body = blocks
                 .map(|(block, at)| self.call(block, at, window))
                 .collect::<Result<_>>()?;
-            self.head = Some(self.call(Block::Head, self.config().layers, window)?);
+            self.head = Some(self.call(Block::Head, last + 1, Window { seq: 1, ..window })?);
         }
         self.window = Some(window);
         Ok(())
@@ -229,6 +255,7 @@ impl Runner {
         // Two tensors in turn carry the stream.
         let stream = |at: usize| format!("stream.{}", at % 2);
         self.tensors.bind(program, |name| match (name, block) {
+            (port::Y, Block::LastLayer(_)) | (port::X, Block::Head) => "stream.last".to_owned(),
             (port::X, _) | (port::Y, Block::Embedding) => stream(at),
             (port::Y, _) => stream(at + 1),
             (_, Block::Embedding | Block::Whole) if name == Slot::EMBEDDING.name() => {

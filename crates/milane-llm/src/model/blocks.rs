@@ -105,9 +105,17 @@ impl<'a, 'b> Blocks<'a, 'b> {
     }
 
     pub fn layer(&self, layer: usize, x: Operand<'b>) -> Result<Operand<'b>> {
-        let x = self
-            .builder
-            .labeled("attention", || x + self.attention(layer, x))?;
+        self.after_attention(layer, self.through_attention(layer, x)?)
+    }
+
+    /// The first half of a layer.
+    pub fn through_attention(&self, layer: usize, x: Operand<'b>) -> Result<Operand<'b>> {
+        self.builder
+            .labeled("attention", || x + self.attention(layer, x))
+    }
+
+    /// The second half, which takes each token alone, and so any rows of the stream.
+    pub fn after_attention(&self, layer: usize, x: Operand<'b>) -> Result<Operand<'b>> {
         self.builder
             .labeled("feed-forward", || x + self.feed_forward(layer, x))
     }
