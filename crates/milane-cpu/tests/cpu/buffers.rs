@@ -43,6 +43,47 @@ fn a_staged_weight_reads_back_within_its_format() {
 }
 
 #[test]
+fn a_float_weight_with_no_backward_pass_is_its_array() {
+    for (dtype, format) in [
+        (DataType::F32, Format::F32),
+        (DataType::Bf16, Format::Bf16),
+        (DataType::F16, Format::F16),
+    ] {
+        let data = random(&mut Rng::with_seed(1), &Type::new(dtype, [67, 35]));
+        let role = Role::Weight {
+            format,
+            transposed_too: false,
+        };
+        let weight = cpu(Precision::F32)
+            .constant(&data, DataType::F32, role)
+            .unwrap();
+        weight
+            .map(&mut |view| assert_eq!(view.bytes.as_ptr(), data.bytes().as_ptr()))
+            .unwrap();
+    }
+}
+
+#[test]
+fn quantized_weights_that_share_pages_keep_their_own_values() {
+    let (cpu, mut rng) = (cpu(Precision::F32), Rng::with_seed(1));
+    let role = Role::Weight {
+        format: Format::Int8,
+        transposed_too: false,
+    };
+    let data = [200, 201, 333].map(|rows| random(&mut rng, &Type::f32([rows, 200])));
+    let [first, second, third] = data
+        .each_ref()
+        .map(|data| cpu.constant(data, DataType::F32, role).unwrap());
+    drop((cpu, first));
+    assert_close(
+        &[read(&second, data[1].ty()), read(&third, data[2].ty())],
+        &data[1..],
+        1e-2,
+        "in one slab",
+    );
+}
+
+#[test]
 fn a_constant_shares_its_array_until_it_is_written() {
     let data = Array::new(&[2], vec![1f32, 2.0]).unwrap();
     let mut tensor = cpu(Precision::F32)

@@ -185,6 +185,7 @@ fn attention_for_a_few_queries() -> Result<()> {
         ([1, 131, 6, 2, 16, 80], "cp"),
         ([3, 77, 2, 1, 48, 16], "cpBt"),
         ([2, 2, 2, 1, 16, 16], "s"),
+        ([1, 421, 10, 2, 32, 112], "cB"),
     ];
     for (sizes, traits) in cases {
         check_both_precisions(&attention(sizes, traits)?);
