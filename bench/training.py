@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from harness import Bench, Process, Sample, Table
+from harness import Bench, Process, Sample, Table, run_json
 
 WARM_UP_STEPS = 2
 # The norm reads the gradient. AdamW reads it again, rewrites three f32 arrays, and writes the
@@ -71,15 +71,19 @@ class Ours:
         self.bench, self.work, self.precision = bench, work, precision
         self.start: dict[str, Any] = {}
 
-    def __call__(self) -> Sample:
+    def command(self, steps: int, *flags: object) -> list[object]:
+        """Makes the data, and clears the run folder."""
         work, data, out = self.work, self.bench.scratch / "tokens.bin", self.bench.scratch / "run"
         ids = random.Random(0).choices(range(min(work.config["vocab_size"], 1 << 16)), k=1 << 18)
         data.write_bytes(array("H", ids).tobytes())
         shutil.rmtree(out, ignore_errors=True)
-        args = ["--model", work.model(self.bench), "--data", data, "--out", out, "--steps", 1000]
+        args = ["--model", work.model(self.bench), "--data", data, "--out", out, "--steps", steps]
         args += ["--batch", work.batch, "--seq", work.seq, "--eval-every", 0]
         args += ["--precision", self.precision, *(["--lora", work.lora] if work.lora else [])]
-        command = self.bench.command("train", *args, threads=work.threads)
+        return self.bench.command("train", *args, *flags, threads=work.threads)
+
+    def __call__(self) -> Sample:
+        work, command, out = self.work, self.command(1000), self.bench.scratch / "run"
         process, steps = Process(command, {"MILANE_ISA": work.isa}), list[float]()
         while len(steps) < WARM_UP_STEPS + work.steps:
             time.sleep(0.2)
@@ -162,6 +166,20 @@ def measure(work: Work, bench: Bench) -> list[str]:
     ]
 
 
+def serial_share(work: Work, bench: Bench) -> list[str]:
+    """What more threads would not speed up: ops that ran on one, and the time between ops."""
+    path, flags = bench.scratch / "trace.json", ("--sample-tokens", 0, "--profile")
+    run_json(Ours(bench, work, "auto").command(WARM_UP_STEPS + 2 * work.steps, *flags, path))
+    trace = json.loads(path.read_text())
+    ops = [event for event in trace["traceEvents"] if event["ph"] == "X"]
+    within = 1e3 * trace["otherData"]["serial_ms"] / sum(op["dur"] for op in ops)
+    # From the first update to the last there are only whole steps, and nothing is compiled.
+    updates = [index for index, op in enumerate(ops) if op["name"].startswith("adamW")]
+    steady = ops[updates[0] : updates[-1]]
+    between = 1 - sum(op["dur"] for op in steady) / (ops[updates[-1]]["ts"] - steady[0]["ts"])
+    return [f"{share:.1%}" for share in (within, between, within + between)]
+
+
 def table(name: str, rows: dict[str, Work]) -> Table:
     header = ["Sequences × tokens", "milane", "PyTorch", "Speed-up", "With int8 products"]
     header += ["Limit (reached)", "Peak MiB, of PyTorch's"]
@@ -188,6 +206,14 @@ TABLES = [
             "Stories15M, 1 × 4,096": Work(STORIES_15M, 1, 4096, steps=2),
             "Stories110M, 1 × 256, one thread": replace(SMALL, steps=3, threads=1),
             "Stories110M, 1 × 256, AVX2": replace(SMALL, steps=3, isa="avx2"),
+        },
+    ),
+    Table(
+        "serial",
+        ["Sequences × tokens", "Ops on one thread", "Between ops", "Serial share"],
+        {
+            "Stories110M, 1 × 256": partial(serial_share, SMALL),
+            "SmolLM2-135M with LoRA 8, 4 × 256": partial(serial_share, LORA),
         },
     ),
 ]

@@ -69,6 +69,11 @@ fn at(path: &Path, error: &io::Error) -> io::Error {
     io::Error::new(error.kind(), format!("{}: {error}", path.display()))
 }
 
+/// The time in which these steps kept only one thread busy.
+fn serial_seconds(steps: &[StepTime]) -> f64 {
+    steps.iter().map(|it| it.serial.as_secs_f64()).sum()
+}
+
 /// A track's slices may not overlap, so steps that ran at once go on different tracks.
 fn write_trace(mut out: impl Write, steps: &[StepTime]) -> io::Result<()> {
     let names: Vec<Value> = steps.iter().map(|it| it.name.as_str().into()).collect();
@@ -97,7 +102,8 @@ fn write_trace(mut out: impl Write, steps: &[StepTime]) -> io::Result<()> {
             ",\n{{\"ph\":\"X\",\"pid\":1,\"tid\":{track},\"ts\":{start},\"dur\":{length},\"name\":{name}}}"
         )?;
     }
-    writeln!(out, "]}}")?;
+    let serial_ms = serial_seconds(steps) * 1e3;
+    writeln!(out, r#"],"otherData":{{"serial_ms":{serial_ms}}}}}"#)?;
     out.flush()
 }
 
@@ -119,6 +125,8 @@ impl fmt::Display for Profile {
                 rest.len()
             )?;
         }
+        let serial = Seconds(serial_seconds(&self.steps));
+        writeln!(f, "Of the ops' time, {serial} was on one thread.")?;
         if let Some(counts) = self.counts {
             let [device, transfer] =
                 [counts.device_nanos, counts.transfer_nanos].map(|it| Seconds(it as f64 / 1e9));
