@@ -1,12 +1,16 @@
-"""The backend node tests of the onnx package, through `milane run`."""
+"""The backend node tests of the onnx package, through `milane run`, and damaged copies of them."""
 
+import os
+import random
 import re
 import warnings
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+import milane as ml
 import numpy as np
 import onnx
+import pytest
 from onnx.backend.test.case.node import collect_testcases
 
 # The only reasons for which a test may be refused.
@@ -79,10 +83,14 @@ def outcome(milane, case, folder):
     return "passed"
 
 
-def test_each_case_passes_or_is_refused_cleanly(milane, tmp_path, capsys):
+@pytest.fixture(scope="module")
+def cases():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        cases = collect_testcases(None)
+        return collect_testcases(None)
+
+
+def test_each_case_passes_or_is_refused_cleanly(milane, cases, tmp_path, capsys):
     failures = {}
 
     def attempt(case):
@@ -101,3 +109,56 @@ def test_each_case_passes_or_is_refused_cleanly(milane, tmp_path, capsys):
     assert not unknown, "\n".join(unknown)
     assert known == set(failures)
     assert counts["passed"] > len(cases) / 2
+
+
+ODD = [0, 1, 2, 3, 5, -1, -2, -9, 2**31 - 1, 2**31, 2**63 - 1, -(2**63)]
+
+
+def damage(graph, rng):
+    """Changes one number, list or connection."""
+    node, port = rng.choice(graph.node), rng.choice([*graph.input, *graph.output])
+    dims = port.type.tensor_type.shape.dim
+    lists = [dims, node.input, node.output, *(it.ints for it in node.attribute)]
+    numbers = [it.ints for it in node.attribute] + [it.int64_data for it in graph.initializer]
+    some_list, some_numbers = rng.choice(lists), rng.choice(numbers or [[]])
+    match rng.randrange(8):
+        case 0 if some_list:
+            del some_list[rng.randrange(len(some_list))]
+        case 1 if some_list:
+            some_list.extend([rng.choice(some_list)])
+        case 2 | 3 if some_numbers:
+            some_numbers[rng.randrange(len(some_numbers))] = rng.choice(ODD)
+        case 4 if node.attribute:
+            attribute = rng.choice(node.attribute)
+            attribute.i, attribute.f = rng.choice(ODD), rng.choice([0, -1, np.inf, np.nan])
+        case 5 if node.input:
+            node.input[rng.randrange(len(node.input))] = rng.choice(["", *node.input])
+        case 6 if dims:
+            rng.choice(dims).dim_param = rng.choice("ab")
+        case _ if dims:
+            rng.choice(dims).dim_value = rng.choice([0, 1, 2, 3, 2**31, 2**62])
+
+
+def test_a_damaged_model_is_refused_or_loads(cases, tmp_path):
+    """A panic is no `Exception`, so it fails the test. `MILANE_MUTATIONS` sets the rounds."""
+    by_op = {}
+    for case in (it for it in cases if len(it.model.graph.node) == 1):
+        graph = case.model.graph
+        model = onnx.ModelProto.FromString(case.model.SerializeToString())
+        for port, value in zip(graph.input, case.data_sets[0][0], strict=True):
+            if is_plain(value) and value.dtype == np.int64 and value.size <= 16:
+                constant = onnx.helper.make_tensor(port.name, 7, value.shape, value.ravel())
+                model.graph.initializer.append(constant)
+        by_op.setdefault(graph.node[0].op_type, []).append(model.SerializeToString())
+    rng, context, path = random.Random(0), ml.Context("cpu", threads=1), tmp_path / "m.onnx"
+    rounds, refused = int(os.environ.get("MILANE_MUTATIONS", 10_000)), 0
+    for _ in range(rounds):
+        model = onnx.ModelProto.FromString(rng.choice(rng.choice(list(by_op.values()))))
+        for _ in range(rng.randint(1, 3)):
+            damage(model.graph, rng)
+        path.write_bytes(model.SerializeToString())
+        try:
+            context.load(path)
+        except (ml.Error, TypeError):
+            refused += 1
+    assert rounds / 4 < refused < rounds

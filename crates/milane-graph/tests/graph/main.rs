@@ -2,6 +2,7 @@
 
 mod cases;
 mod definitions;
+mod files;
 mod gradients;
 mod limits;
 mod random_graphs;

@@ -217,8 +217,14 @@ fn convert<'b>(n: &Node<'_, 'b>, dtype: DataType, to_boolean: bool) -> Result<Op
         let whole = x.to(DataType::I32)?.to(DataType::F32)?;
         let least = dtype.integer_range().map_or(0.0, |(least, _)| least as f64);
         let wrapped = (whole - (((whole - least)? / 16.0)?.floor()? * 16.0))?;
-        return wrapped
-            .quantize_linear(unit(DataType::F32, 1, x.rank())?, unit(dtype, 0, x.rank())?);
+        // Integers wrap. ONNX leaves a float out of range undefined, and its reference gives 0.
+        let in_range = wrapped.equal(whole)?.select(whole, whole.scalar(0)?)?;
+        return if x.dtype().is_float() {
+            in_range
+        } else {
+            wrapped
+        }
+        .quantize_linear(unit(DataType::F32, 1, x.rank())?, unit(dtype, 0, x.rank())?);
     }
     if to_boolean {
         x.not_equal(x.scalar(0)?)

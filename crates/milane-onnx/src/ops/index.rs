@@ -136,7 +136,14 @@ fn scatter_flat<'b>(
             };
             let (old, updates) = (old.to(wide)?, updates.to(wide)?);
             let ones = |like: Operand<'b>| x.builder().full(&like.ty(), 1);
-            (add(old, updates)? / add(ones(old)?, ones(updates)?))?.to(x.dtype())
+            let (sums, counts) = (add(old, updates)?, add(ones(old)?, ones(updates)?)?);
+            let mean = (sums / counts)?;
+            if wide.is_float() {
+                mean.to(x.dtype())
+            } else {
+                // Rounded down, not toward zero.
+                (mean - (mean * counts)?.greater(sums)?.cast(wide))?.to(x.dtype())
+            }
         }
         _ => x.builder().apply(
             ScatterElements {
