@@ -10,6 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import calls
 import generation
 import graphs
 import tokenizing
@@ -21,6 +22,7 @@ TABLES: list[Table] = [
     *generation.TABLES,
     *tokenizing.TABLES,
     *graphs.TABLES,
+    *calls.TABLES,
 ]
 PAGE = ROOT / "docs/performance.md"
 
