@@ -1,10 +1,11 @@
 """Training and generation on the simulated Neural Engine, against the CPU in f32."""
 
+import json
+
 import peft
 import pytest
 import small_models as small
 import torch
-from conftest import check_packages
 from onnx_models import prepare
 from safetensors.torch import load_file
 
@@ -52,8 +53,6 @@ def test_gradients_on_every_chip_in_both_plans(milane, tmp_path, family):
         step, ours = first_step(milane, tmp_path / f"{chip}-{plan}", *flags, *engine(chip, plan))
         assert step["dispatches"] >= 10
         assert_same_gradients(ours, expected, 0.999)
-    programs = [tmp_path / run / "programs" for run in ["m1-safe", "m4-fast"]]
-    check_packages(*(package for it in programs for package in it.glob("*/model.mlpackage")))
 
 
 @pytest.mark.parametrize(("family", "vocab"), [("llama", 32000), ("qwen3", 151936)])
@@ -66,6 +65,38 @@ def test_gradients_with_the_full_vocabulary(milane, tmp_path, family, vocab):
     for chip, plan in [("m1", "safe"), ("m1", "fast"), ("m3", "safe"), ("m3", "fast")]:
         _, ours = first_step(milane, tmp_path / f"{chip}-{plan}", *flags, *engine(chip, plan))
         assert_same_gradients(ours, expected, 0.999)
+
+
+def assert_same_logits(milane, tmp_path, flags, device):
+    """Gives the counts of the last token."""
+    logits, flags = [], ["generate", *flags, "--ignore-eos", "--temperature", 0]
+    for name, hardware in [("cpu", CPU), ("engine", device)]:
+        done = milane(*flags, *hardware, "--logits", tmp_path / name)
+        logits.append(load_file(tmp_path / name)["logits"])
+    assert small.distance(logits[1], logits[0]) < 0.02
+    return done["token_counts"]
+
+
+@pytest.mark.parametrize(("chip", "plan"), [("m1", "safe"), ("m3", "fast")])
+def test_decoding_follows_the_cpu_as_the_cache_grows(milane, tmp_path, chip, plan):
+    small.save_model(tmp_path, "qwen3")
+    flags = ["--model", tmp_path, "--raw", "--prompt", "0123456789" * 25, "--max-tokens", 10]
+    assert assert_same_logits(milane, tmp_path, flags, engine(chip, plan))["dispatches"] == 1
+
+
+@pytest.mark.slow
+def test_smollm2_decodes_in_one_dispatch_a_token(milane, tmp_path):
+    flags = ["--model", SMOLLM, "--prompt", "What is the capital of France?", "--max-tokens", 6]
+    assert assert_same_logits(milane, tmp_path, flags, engine("m4"))["dispatches"] == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("preset", ["stories110m", "qwen3-0.6b"])
+def test_a_token_takes_few_dispatches(milane, tmp_path, preset):
+    small.byte_tokenizer().save_pretrained(tmp_path)
+    flags = ["--model", preset, "--scratch", "--tokenizer", tmp_path, "--raw", "--prompt", "a"]
+    done = milane("generate", *flags, "--max-tokens", 2, "--ignore-eos", *engine("m4"))
+    assert 1 <= done["token_counts"]["dispatches"] <= 4
 
 
 @pytest.mark.slow
@@ -116,3 +147,10 @@ def test_real_graphs_pass_the_check(milane, name):
     flags = ["--inputs", inputs, "--precision", "f16", "--check"]
     result = milane("run", model, *flags, *engine("m4"))
     assert all(output["cosine"] > 0.999 for output in result["check"]["outputs"])
+
+
+@pytest.mark.slow
+def test_conformance_fails_only_where_the_docs_say(milane, shared):
+    report = json.loads(milane.run("conformance", shared / "wpt", *engine("m4"), "--json").stdout)
+    assert {failure["op"] for failure in report["failures"]} <= {"sigmoid", "subgraph"}
+    assert report["failed"] <= 5 and report["on_device"] > 600

@@ -32,6 +32,7 @@ class Source(TypedDict, total=False):
     adapter: Path
     tokenizer: Path
     quantize: str
+    calibration: Path
     scratch: bool
 
 

@@ -102,6 +102,7 @@ fn source(py: Python<'_>, model: String, adapter: Option<PathBuf>) -> Result<Sou
 fn model(py: Python<'_>, mut given: Given) -> Result<(Source, Loading)> {
     let loading = Loading {
         hardware: take(&mut given)?,
+        calibration: field(&mut given, "calibration")?,
         tokenizer: field(&mut given, "tokenizer")?,
         quantize: choice(
             &mut given,

@@ -26,6 +26,9 @@ pub struct ModelFlags {
     /// Hold the matrices in fewer bits
     #[arg(long, value_parser = PossibleValuesParser::new(["int8", "int4"]).map(quantization))]
     quantize: Option<Quantization>,
+    /// Text to calibrate int8 activations on, for Apple's devices [default: a built-in sample]
+    #[arg(long, value_name = "FILE", requires = "quantize")]
+    calibration: Option<PathBuf>,
     /// Allow a preset or a config.json, whose weights are random
     #[arg(long)]
     scratch: bool,
@@ -45,6 +48,7 @@ impl ModelFlags {
             hardware: shared.hardware(),
             tokenizer: self.tokenizer.clone(),
             quantize: self.quantize,
+            calibration: self.calibration.clone(),
             scratch: self.scratch,
         };
         Ok((Source::open(&self.model, self.adapter.as_deref())?, loading))

@@ -68,7 +68,11 @@ pub fn evaluate(
     let dataset = read(source, loading, options)?;
     let lines = (BATCH_TOKENS / dataset.longest()).clamp(1, dataset.rows_per_pass());
     let plan = Plan::new(&context, &dataset, lines);
-    let mut network = Network::new(&context, &Values::new(&model, source), staging, plan)?;
+    let (values, sample) = (
+        Values::new(&model, source),
+        loading.sample(source, &context)?,
+    );
+    let mut network = Network::new(&context, &values, staging, plan, sample.as_deref())?;
     let (mut sum, mut tokens, mut rows) = (0.0, 0, dataset.in_order().peekable());
     'rows: while rows.peek().is_some() {
         let chunk: Vec<Row> = rows.by_ref().take(lines * BATCHES_AT_ONCE).collect();

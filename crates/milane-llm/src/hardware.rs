@@ -1,6 +1,6 @@
 //! Where a model runs.
 
-use milane::{AnePlan, Chip, Context, Device, Options, Precision};
+use milane::{AnePlan, Chip, Context, Counters, Device, Options, Precision};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
@@ -99,4 +99,13 @@ impl Hardware {
 /// Whether compiling costs so much that inputs are better padded to a few shapes.
 pub(crate) fn wants_few_shapes(context: &Context) -> bool {
     context.options().device != Device::Cpu
+}
+
+/// What the device has done since its counters read `before`, and its compiles in all.
+pub(crate) fn counts_since(context: &Context, before: Option<Counters>) -> Option<Counters> {
+    let now = context.counters()?;
+    Some(Counters {
+        compiles: now.compiles,
+        ..now - before?
+    })
 }

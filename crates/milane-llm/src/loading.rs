@@ -1,14 +1,23 @@
 //! Readies a trained model for generation or evaluation.
 
+use std::path::PathBuf;
+
 use milane::{Context, Format};
 
 use crate::data::Corpus;
 use crate::error::{Error, Result};
-use crate::hardware::Hardware;
+
+use crate::hardware::{self, Hardware};
 use crate::model::{Model, Staging, Values};
 use crate::source::Source;
+use crate::text::TextReader;
 use crate::tokenizer::Tokenizer;
 use crate::weights::Dtype;
+
+/// Prose, code, numbers and several languages.
+const SAMPLE: &str = include_str!("calibration.txt");
+const SAMPLE_TOKENS: usize = 1024;
+const MAX_SAMPLE_BYTES: u64 = 16 << 20;
 
 /// A narrower form for a model's matrices, made as they are loaded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,6 +37,8 @@ pub struct Loading {
     pub tokenizer: Option<String>,
     /// A narrower form for the matrices. An adapter keeps its own.
     pub quantize: Option<Quantization>,
+    /// A text file by whose start int8 activations are scaled; by default a built-in sample.
+    pub calibration: Option<PathBuf>,
     /// Allows a model with random weights.
     pub scratch: bool,
 }
@@ -56,6 +67,38 @@ impl Loading {
             "try --quantize int8 or int4, or a smaller model",
         )?;
         Ok((context, model, staging))
+    }
+
+    /// The tokens that int8 activations are calibrated on, where a device's graphs are quantized
+    /// as a whole. The CPU scales each block of activations as it meets it.
+    pub(crate) fn sample(&self, source: &Source, context: &Context) -> Result<Option<Vec<u32>>> {
+        match self
+            .quantize
+            .filter(|_| hardware::wants_few_shapes(context))
+        {
+            None => return Ok(None),
+            Some(Quantization::Int4) => {
+                return Err(Error::Invalid(format!(
+                    "--device {} has no int4; use --quantize int8",
+                    context.options().device
+                )));
+            }
+            Some(Quantization::Int8) => {}
+        }
+        let text = match &self.calibration {
+            Some(path) => TextReader::read_all(path, MAX_SAMPLE_BYTES)?,
+            None => SAMPLE.to_owned(),
+        };
+        let mut ids = match tokenizer(source, self.tokenizer.as_deref())? {
+            Some(tokenizer) => tokenizer.encode_prompt(&text)?,
+            None if self.calibration.is_some() => return Err(no_tokenizer(&source.name)),
+            None => (0..source.config.vocab.min(SAMPLE_TOKENS) as u32).collect(),
+        };
+        ids.truncate(SAMPLE_TOKENS.min(source.config.context));
+        match &self.calibration {
+            Some(path) if ids.is_empty() => Err(Error::file(path, "holds no text to calibrate on")),
+            _ => Ok(Some(ids)),
+        }
     }
 }
 

@@ -101,6 +101,9 @@ pub struct Completion {
     /// The totals so far of the device that decodes, then of any that reads prompts. The CPU has none.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub devices: Vec<DeviceUse>,
+    /// On a device beside the CPU, the counts of the last of them, and the compiles so far.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub token_counts: Option<Counters>,
     /// If asked for, the logits that each token was chosen from.
     #[serde(skip)]
     pub logits: Vec<Vec<f32>>,

@@ -43,6 +43,7 @@ use stream::TextStream;
 use crate::chat::{ChatOptions, ChatTemplate, Message};
 use crate::config::{Config, GenerationConfig};
 use crate::error::{Error, Result};
+use crate::hardware;
 use crate::loading::{self, Loading};
 use crate::model::Values;
 use crate::source::Source;
@@ -77,7 +78,13 @@ impl Generator {
     pub fn new(source: &Source, loading: &Loading) -> Result<Self> {
         let stage = || {
             let (context, model, staging) = loading.plan(source)?;
-            Runner::new(&context, &Values::new(&model, source), staging)
+            let sample = loading.sample(source, &context)?;
+            Runner::new(
+                &context,
+                &Values::new(&model, source),
+                staging,
+                sample.as_deref(),
+            )
         };
         let read_tokenizer = || loading::tokenizer(source, loading.tokenizer.as_deref());
         let (runner, tokenizer) = thread::scope(|scope| {
@@ -215,12 +222,14 @@ impl Generator {
             if made >= limit.tokens(prompt.len()) {
                 break Finish::Length;
             }
+            let before = self.context().counters();
             let id = self.decoder.advance(&ids)?.map(|logits| {
                 done.logits
                     .extend(request.keep_logits.then(|| logits.to_vec()));
                 sampler.sample(logits, &ids)
             });
             done.count_time(made, began.elapsed());
+            done.token_counts = hardware::counts_since(self.context(), before).filter(|_| made > 0);
             let text = match id.transpose()? {
                 Some(id) if self.stop_ids.contains(&id) && !request.ignore_eos => {
                     break Finish::Stop;

@@ -9,7 +9,7 @@ use super::graphs::{Block, Graphs, LAST, LOGITS};
 use crate::config::Config;
 use crate::error::Result;
 use crate::model::{
-    Call, Constants, Model, Program, Rotary, Slot, Staging, Tensors, Values, Window, in_layer,
+    Call, Frozen, Model, Program, Rotary, Slot, Staging, Tensors, Values, Window, in_layer,
     layer_port, master_name, port,
 };
 use crate::source::Source;
@@ -23,8 +23,8 @@ const BUCKETS: [usize; 3] = [1, 32, 128];
 pub(crate) struct Runner {
     model: Model,
     staging: Staging,
-    /// If it has these, the whole model is one graph. Otherwise each layer is a dispatch.
-    constants: Option<Constants>,
+    /// If it has this, the whole model is one graph. Otherwise each layer is a dispatch.
+    frozen: Option<Frozen>,
     tensors: Tensors,
     rotary: Rotary,
     /// By the tokens in a dispatch, for the cache's present size.
@@ -38,7 +38,13 @@ pub(crate) struct Runner {
 
 impl Runner {
     /// Loads the weights: as constants where a dispatch is costly, and otherwise as tensors.
-    pub fn new(context: &Context, values: &Values, staging: Staging) -> Result<Self> {
+    /// Constants are quantized if there is a `sample` to calibrate on.
+    pub fn new(
+        context: &Context,
+        values: &Values,
+        staging: Staging,
+        sample: Option<&[u32]>,
+    ) -> Result<Self> {
         let mut tensors = Tensors::new(context);
         if !hardware::wants_few_shapes(context) {
             staging.load(values, &mut tensors)?;
@@ -46,7 +52,7 @@ impl Runner {
         }
         staging.load_table(values, &mut tensors)?;
         Ok(Self {
-            constants: Some(values.constants()?),
+            frozen: Some(Frozen::new(context, values, staging, sample)?),
             ..Self::over(values.model, staging, tensors)
         })
     }
@@ -56,7 +62,7 @@ impl Runner {
         Self {
             model: model.clone(),
             staging,
-            constants: None,
+            frozen: None,
             tensors,
             rotary: Rotary::new(&model.config),
             programs: HashMap::new(),
@@ -72,7 +78,7 @@ impl Runner {
         self.staging
             .load_table(&Values::new(&self.model, source), &mut tensors)?;
         Ok(Self {
-            constants: self.constants.clone(),
+            frozen: self.frozen.clone(),
             ..Self::over(&self.model, self.staging, tensors)
         })
     }
@@ -86,7 +92,7 @@ impl Runner {
     }
 
     fn is_joined(&self) -> bool {
-        self.constants.is_some()
+        self.frozen.is_some()
     }
 
     /// The most tokens that it reads at once.
@@ -246,10 +252,14 @@ impl Runner {
                 let graphs = Graphs {
                     model: &self.model,
                     staging: self.staging,
-                    constants: self.constants.as_ref(),
+                    constants: self.frozen.as_ref().map(|it| &it.constants),
                     window,
                 };
-                new.insert(self.tensors.compile(&graphs.build(block)?)?)
+                let graph = self
+                    .frozen
+                    .iter()
+                    .try_fold(graphs.build(block)?, |graph, it| it.finish(graph))?;
+                new.insert(self.tensors.compile(&graph)?)
             }
         };
         // Two tensors in turn carry the stream.

@@ -4,6 +4,7 @@
 //! shape share one compiled graph, which is bound to each layer's tensors in turn.
 
 mod blocks;
+mod frozen;
 mod init;
 mod rotary;
 mod slot;
@@ -11,6 +12,7 @@ mod staging;
 mod tensors;
 
 pub(crate) use blocks::{Blocks, Window, port};
+pub(crate) use frozen::Frozen;
 pub(crate) use rotary::Rotary;
 pub(crate) use slot::{Slot, in_layer, layer_port, master_name};
 pub(crate) use staging::{Constants, Staging, Values, array};

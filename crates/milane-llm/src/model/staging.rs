@@ -155,7 +155,11 @@ impl Staging {
                 Role::Weight {
                     format,
                     transposed_too,
-                } if model.is_staged(slot) => format_bits(format) * (1 + u64::from(transposed_too)),
+                } if model.is_staged(slot) =>
+                // Apple's devices, which f16 is for, read one copy both ways.
+                {
+                    format_bits(format) * (1 + u64::from(transposed_too && format != Format::F16))
+                }
                 _ => 0,
             };
             let plain = match slot {

@@ -1,8 +1,10 @@
 //! The graphs of a forward and a backward pass. Every gradient comes from autodiff.
 
-use milane::{Builder, Delivery, Graph, Passes, Result, Role, Saving, Type, Update, gradient_name};
+use milane::{
+    Builder, Delivery, Graph, Operand, Passes, Result, Role, Saving, Type, Update, gradient_name,
+};
 
-use crate::model::{Blocks, Model, Staging, Window, port};
+use crate::model::{Blocks, Frozen, Model, Staging, Window, port};
 
 pub(super) const TARGETS: &str = "targets";
 /// Each token's share of the loss.
@@ -92,15 +94,33 @@ impl Graphs<'_> {
         )
     }
 
+    /// The loss of a whole model whose weights are constants.
+    pub fn whole(self, frozen: &Frozen) -> Result<Graph> {
+        let builder = Builder::new();
+        let blocks = Blocks::new(&builder, self.model, self.staging, self.window)
+            .with_constants(Some(&frozen.constants));
+        let x = (0..self.model.config.layers)
+            .try_fold(blocks.embedding()?, |x, layer| blocks.layer(layer, x))?;
+        frozen.finish(builder.build([(LOSS, self.loss(&blocks, x)?)])?)
+    }
+
+    fn loss<'b>(self, blocks: &Blocks<'_, 'b>, x: Operand<'b>) -> Result<Operand<'b>> {
+        let targets = x
+            .builder()
+            .input(TARGETS, Type::i32([self.window.tokens()]))?;
+        let weights = x
+            .builder()
+            .input(WEIGHTS, Type::f32([self.window.tokens()]))?;
+        let (hidden, classifier) = blocks.head(x)?;
+        hidden.cross_entropy(classifier, targets, weights)
+    }
+
     /// Loss and gradients are one graph, so that the logits are computed once.
     fn head(self, sum: Option<Sum>) -> Result<Graph> {
         let builder = Builder::new();
         let blocks = Blocks::new(&builder, self.model, self.staging, self.window);
         let x = blocks.stream()?;
-        let targets = builder.input(TARGETS, Type::i32([self.window.tokens()]))?;
-        let weights = builder.input(WEIGHTS, Type::f32([self.window.tokens()]))?;
-        let (hidden, classifier) = blocks.head(x)?;
-        let loss = hidden.cross_entropy(classifier, targets, weights)?;
+        let loss = self.loss(&blocks, x)?;
         let mut outputs = vec![(LOSS.to_owned(), loss, Role::Plain)];
         if let Some(sum) = sum {
             let (names, mut wanted): (Vec<_>, Vec<_>) = blocks.trained().into_iter().unzip();

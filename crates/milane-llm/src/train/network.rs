@@ -11,7 +11,7 @@ use super::plan::Plan;
 use crate::data::Batch;
 use crate::error::Result;
 use crate::model::{
-    Call, Model, Program, Rotary, Slot, Staging, Tensors, Values, in_layer, layer_port,
+    Call, Frozen, Model, Program, Rotary, Slot, Staging, Tensors, Values, in_layer, layer_port,
     master_name, port,
 };
 
@@ -21,6 +21,8 @@ pub(crate) struct Network {
     pub(super) staging: Staging,
     pub(super) tensors: Tensors,
     pub(super) plan: Plan,
+    /// If it has this, the whole model is one graph, which gives only the loss.
+    frozen: Option<Frozen>,
     rotary: Rotary,
     /// By the length of a line.
     programs: HashMap<(Block, usize), Program>,
@@ -31,16 +33,29 @@ pub(crate) struct Network {
 }
 
 impl Network {
-    pub fn new(context: &Context, values: &Values, staging: Staging, plan: Plan) -> Result<Self> {
-        let model = values.model;
-        let mut tensors = Tensors::new(context);
-        staging.load(values, &mut tensors)?;
+    /// Given a `sample` to calibrate on, it is a whole model in int8, as generation runs it.
+    pub fn new(
+        context: &Context,
+        values: &Values,
+        staging: Staging,
+        plan: Plan,
+        sample: Option<&[u32]>,
+    ) -> Result<Self> {
+        let (model, mut tensors) = (values.model, Tensors::new(context));
+        let frozen = sample
+            .map(|_| Frozen::new(context, values, staging, sample))
+            .transpose()?;
+        match frozen {
+            Some(_) => staging.load_table(values, &mut tensors)?,
+            None => staging.load(values, &mut tensors)?,
+        }
         let rotary = Rotary::new(&model.config);
         Ok(Self {
             model: model.clone(),
             staging,
             tensors,
             plan,
+            frozen,
             rotary,
             programs: HashMap::new(),
             seq: 0,
@@ -79,9 +94,11 @@ impl Network {
             self.passes.clear();
         }
         if !self.passes.contains_key(&sum) {
-            let calls = blocks(&self.model, self.staging, sum)
-                .into_iter()
-                .map(|(block, at)| self.bind(block, at));
+            let blocks = match self.frozen {
+                Some(_) => vec![(Block::Loss, 0)],
+                None => blocks(&self.model, self.staging, sum),
+            };
+            let calls = blocks.into_iter().map(|(block, at)| self.bind(block, at));
             let calls = calls.collect::<Result<_>>()?;
             self.passes.insert(sum, calls);
         }
@@ -112,10 +129,15 @@ impl Network {
                     window: self.plan.window(self.seq),
                     saving: self.plan.saving,
                 };
-                new.insert(self.tensors.compile(&graphs.build(block)?)?)
+                let graph = self
+                    .frozen
+                    .as_ref()
+                    .map_or_else(|| graphs.build(block), |it| graphs.whole(it))?;
+                new.insert(self.tensors.compile(&graph)?)
             }
         };
-        let is_embedding = matches!(block, Block::Embedding | Block::EmbeddingBackward(_));
+        let is_embedding = self.frozen.is_some()
+            || matches!(block, Block::Embedding | Block::EmbeddingBackward(_));
         let after = if is_embedding { 0 } else { at + 1 };
         // The backward pass reads each layer's input again. Two tensors in turn carry the rest.
         let stream =

@@ -21,6 +21,8 @@ const GRANULE: usize = 16;
 const BASE_BYTES: u64 = 64 << 20;
 /// The rows of logits that exist at one time, roughly.
 const LOGIT_ROWS: usize = 256;
+/// The logits that a device beside the CPU holds at one time, roughly.
+const DEVICE_LOGITS: usize = 1 << 27;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Plan {
@@ -172,7 +174,12 @@ impl Demand<'_> {
         // A backward pass holds one layer's values, and their gradients.
         let working = 2 * self.output_bytes(&forward(Saving::Everything)?);
         let layers = config.layers - lowest_trained_layer(self.model, self.staging);
-        let logits = 4 * config.vocab * window.tokens().min(LOGIT_ROWS);
+        let logits = if hardware::wants_few_shapes(self.context) {
+            // Two f16 blocks of them, and the f32 classifier that a new program is checked against.
+            4 * ((config.vocab * window.tokens()).min(DEVICE_LOGITS) + config.vocab * config.width)
+        } else {
+            4 * config.vocab * window.tokens().min(LOGIT_ROWS)
+        };
         Ok(BASE_BYTES
             + self.staging.bytes(self.model)
             + layers as u64 * kept

@@ -239,7 +239,8 @@ impl Draft {
     fn trainer(&self, checkpoint: Option<&Checkpoint>) -> Result<Trainer> {
         let Subject { model, source, .. } = &self.subject;
         let values = Values::new(model, source).for_training(self.hyper.seed);
-        let network = |values| Network::new(&self.context, &values, self.staging, self.fit.plan);
+        let network =
+            |values| Network::new(&self.context, &values, self.staging, self.fit.plan, None);
         match (checkpoint, imported(&self.subject)) {
             (Some(saved), _) => {
                 saved.check(model)?;

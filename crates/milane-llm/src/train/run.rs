@@ -179,11 +179,7 @@ impl Run {
             .update(gradients, step, lr, hyper.weight_decay, hyper.clip)?;
         (self.progress.step, self.progress.loss) = (step, Some(gradients.loss));
         self.progress.scale = gradients.next_scale;
-        let since = |(now, before): (Counters, Counters)| Counters {
-            compiles: now.compiles,
-            ..now - before
-        };
-        let counts = self.context().counters().zip(before).map(since);
+        let counts = crate::hardware::counts_since(self.context(), before);
         let ms_since = |start: Instant| start.elapsed().as_micros() as f64 / 1e3;
         Ok(Some(Step {
             step,

@@ -84,7 +84,9 @@ pub fn run(path: &Path, contexts: &[Context], options: &Options) -> Result<Repor
                     let check = || {
                         graph
                             .clone()
-                            .and_then(|graph| computation.check(&graph, context))
+                            .and_then(|graph| {
+                                computation.check(&graph, &with_full_budget(context)?)
+                            })
                             .into()
                     };
                     run.outcomes.push(
@@ -159,4 +161,12 @@ fn read(path: &Path) -> Result<Vec<Case>, Box<dyn std::error::Error>> {
         })
     };
     (1..).zip(&entries).map(case).collect()
+}
+
+/// A process may compile only 100 Neural Engine programs, and each simulator is a process anew.
+fn with_full_budget(context: &Context) -> milane::Result<Context> {
+    match context.options().device {
+        milane::Device::AneSim => Context::new(context.options().clone()),
+        _ => Ok(context.clone()),
+    }
 }

@@ -6,6 +6,7 @@
 
 mod balance;
 mod link;
+mod memo;
 mod place;
 mod schedule;
 mod stages;

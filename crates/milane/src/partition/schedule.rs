@@ -7,6 +7,7 @@ use milane_cpu::Cpu;
 use milane_graph::{Accelerator, Backend, Buffer, Program};
 use parking_lot::Mutex;
 
+use super::memo::Memo;
 use super::place::Side;
 use super::transfer::{RowShape, Spare};
 use super::trial::Trial;
@@ -14,7 +15,7 @@ use crate::locks::PerPort;
 use crate::{Counters, Error, Explanation, Result, Role, Type};
 
 /// A tensor of one dispatch.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Slot {
     Input(usize),
     Output(usize),
@@ -90,6 +91,7 @@ pub(super) struct Schedule {
     pub steps: Vec<Step>,
     /// How many of them a dispatch waits for.
     pub immediate: usize,
+    pub memo: Memo,
     pub scratch: Vec<(Side, Type)>,
     pub constants: Vec<Buffer>,
     /// As many as dispatches have overlapped.
@@ -106,6 +108,8 @@ pub(super) struct Schedule {
 pub(super) struct Scratch {
     buffers: Vec<Buffer>,
     spare: Spare,
+    /// What [`Memo`] last saw, if the steps that it covers have run on that.
+    ids: Option<Vec<u8>>,
 }
 
 /// The steps that only host state depends on.
@@ -118,7 +122,7 @@ impl Deferred {
     pub fn run(mut self, states: &mut [&mut Buffer]) -> Result<()> {
         let schedule = &self.schedule;
         let result = schedule.run_steps(
-            &schedule.steps[schedule.immediate..],
+            schedule.steps[schedule.immediate..].iter(),
             &[],
             &mut [],
             states,
@@ -138,14 +142,15 @@ impl Schedule {
     ) -> Result<Option<Deferred>, Failure> {
         let idle = self.idle.lock().pop();
         let mut scratch = idle.map_or_else(|| self.new_scratch(), Ok)?;
-        let result = self.run_steps(
-            &self.steps[..self.immediate],
-            inputs,
-            outputs,
-            states,
-            &mut scratch,
-        );
+        let mut ids = scratch.ids.take().unwrap_or_default();
+        let is_known = self.memo.refresh(inputs, &mut ids)?;
+        let steps = self.steps[..self.immediate].iter().zip(&self.memo.covers);
+        let steps = steps
+            .filter(|(_, is_covered)| !(is_known && **is_covered))
+            .map(|(step, _)| step);
+        let result = self.run_steps(steps, inputs, outputs, states, &mut scratch);
         if result.is_ok() {
+            scratch.ids = Some(ids);
             self.count(self.unseen);
             if self.immediate < self.steps.len() {
                 return Ok(Some(Deferred {
@@ -166,6 +171,7 @@ impl Schedule {
         Ok(Scratch {
             buffers: self.scratch.iter().map(alloc).collect::<Result<_>>()?,
             spare: Spare::default(),
+            ids: None,
         })
     }
 
@@ -174,9 +180,9 @@ impl Schedule {
         *tally = *tally + counts;
     }
 
-    fn run_steps(
+    fn run_steps<'s>(
         &self,
-        steps: &[Step],
+        steps: impl Iterator<Item = &'s Step>,
         inputs: &[&Buffer],
         outputs: &mut [&mut Buffer],
         states: &mut [&mut Buffer],

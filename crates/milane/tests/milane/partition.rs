@@ -315,6 +315,45 @@ fn a_cache_stays_on_the_engine_and_a_token_is_one_dispatch() -> Result<()> {
 }
 
 #[test]
+fn a_mask_is_made_again_only_when_its_ids_change() -> Result<()> {
+    let builder = Builder::new();
+    let x = builder.input_as("x", Type::f32([1, 64, 1, 32]), Role::Activation)?;
+    let mask = AttentionMask {
+        segments: Some(builder.input("segments", Type::i32([1, 64]))?),
+        ..Default::default()
+    };
+    let graph = builder.build([(
+        "y",
+        x.attention(
+            x,
+            x,
+            mask,
+            Attention {
+                scale: 1.0,
+                causal: true,
+            },
+        )?,
+    )])?;
+    let (context, x) = (faulty(""), noise(&[1, 64, 1, 32], 0.3));
+    let (executable, mut bytes) = (context.build(&graph)?, Vec::new());
+    for length in [5, 9, 9, 5] {
+        let segments = Array::new(&[1, 64], (0..64).map(|at| at / length).collect())?;
+        let (inputs, before) = (
+            [("x", &x), ("segments", &segments)],
+            context.counters().unwrap(),
+        );
+        assert_close(
+            &executable.compute(&inputs)?[0],
+            &cpu().build(&graph)?.compute(&inputs)?[0],
+            "attention",
+        );
+        bytes.push((context.counters().unwrap() - before).host_bytes);
+    }
+    assert_eq!([bytes[1], bytes[3]], [bytes[2] + 2 * 64 * 64; 2]);
+    Ok(())
+}
+
+#[test]
 fn float32_is_narrowed_only_where_that_is_allowed() -> Result<()> {
     let graph = accumulating()?;
     for executable in [

@@ -48,8 +48,7 @@ pub(super) struct Emitter<'c> {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Size {
     Unknown,
-    /// The result of a normalisation, near 1.
-    Normalized,
+
     /// Weights that sum to 1 along the last axis.
     Probability,
     /// A staged weight.

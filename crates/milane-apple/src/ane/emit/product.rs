@@ -89,12 +89,7 @@ impl Half<'_> {
         let (left, right) = (self.last_two(sides.0).1, other.last_two(sides.1).0);
         let terms = self.shape[left];
         if let Some(room) = other.room(terms) {
-            let is_in_range = match self.size {
-                Size::Normalized => !matches!(other.size, Size::Constant(peak) if peak > 16.0),
-                Size::Bounded(bound) => (room / 16.0..=room).contains(&bound),
-                _ => false,
-            };
-            if is_in_range {
+            if matches!(self.size, Size::Bounded(bound) if (room / 16.0..=room).contains(&bound)) {
                 return self.unscaled_matmul(other, sides);
             }
             let (rows, factor) = self.normalized(&[left], room, true);

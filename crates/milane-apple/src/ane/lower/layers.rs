@@ -18,7 +18,7 @@ fn root_mean_square<'e>(x: Half<'e>, axes: &[usize], epsilon: f64) -> Half<'e> {
 }
 
 pub(super) fn rms_norm<'e>(x: Half<'e>, gain: Half<'e>, epsilon: f64) -> Half<'e> {
-    (x / root_mean_square(x, &[x.rank() - 1], epsilon) * gain).sized(Size::Normalized)
+    x / root_mean_square(x, &[x.rank() - 1], epsilon) * gain
 }
 
 /// The gradients of `x` and of `gain`.

@@ -114,7 +114,6 @@ impl<'e> Operands<'_, 'e> {
             Op::LayerNorm(op) => {
                 let axes = LayerNorm::axes(op, x.rank());
                 self.affine(standardized(x, &axes, op.epsilon), 1, &axes)
-                    .sized(Size::Normalized)
             }
             Op::RmsNorm(op) => rms_norm(x, at(1), op.epsilon),
             Op::Rope(op) => rope(x, at(1), at(2), op.inverse),

@@ -1,19 +1,22 @@
 //! Compiles the stages, and finds a tensor for every value that crosses between them.
 
-use std::collections::{HashMap, HashSet};
+mod piece;
+
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use milane_graph::{Accelerator, Backend, Buffer, Limits, NodeId};
 
+use super::memo::Memo;
 use super::place::{Choice, Placement, Side, Worker, home, without_device_sums};
-use super::schedule::{Failure, Ports, Schedule, Slot, Step};
+use super::schedule::{Failure, Schedule, Slot, Step};
 use super::stages::Stage;
 use super::transfer::RowShape;
 use super::trial::Trial;
 use super::work::{HOST, flops};
 use crate::{
-    Builder, Context, Counters, Estimate, Explanation, Graph, Op, Piece, Placed, Result, Role,
-    Type, Update, Value,
+    Context, Counters, Estimate, Explanation, Graph, Op, Piece, Placed, Port, Result, Role, Type,
+    Update, Value,
 };
 
 /// Plans `graph` for `choice`. If `compares`, each of the device's programs has a first run on trial.
@@ -181,96 +184,6 @@ impl<'a> Linker<'a> {
             trial,
         });
         Ok(())
-    }
-
-    /// The graph of `nodes`, and the tensors at its ports.
-    fn piece(&mut self, nodes: &[NodeId], side: Side) -> Result<(Graph, Ports)> {
-        let (graph, builder) = (self.graph, Builder::allowing_empty_tensors());
-        let is_inside = |id: &NodeId| nodes.binary_search(id).is_ok();
-        let (mut copies, mut ports, mut names) =
-            (HashMap::new(), Ports::default(), Names::new(graph));
-        let updates = nodes
-            .iter()
-            .map(|&id| &graph.nodes()[id])
-            .filter(|node| matches!(node.op, Op::Update(_)));
-        for state in updates
-            .map(|node| node.input(0))
-            .filter(|&value| !is_inside(&graph.source(value)))
-        {
-            let Location { slot, role } = self.locate(state, side)?;
-            copies.insert(
-                state,
-                builder.state(&names.of(state), graph.ty(state).clone(), role)?,
-            );
-            ports.states.push(slot);
-        }
-        for node in nodes.iter().map(|&id| &graph.nodes()[id]) {
-            for value in node.inputs() {
-                if copies.contains_key(&value) {
-                    continue;
-                }
-                let copy = match graph.constant(value) {
-                    Some(data) => builder.constant(data.clone())?,
-                    None => {
-                        let Location { slot, role } = self.locate(value, side)?;
-                        ports.inputs.push(slot);
-                        builder.input_as(&names.of(value), graph.ty(value).clone(), role)?
-                    }
-                };
-                copies.insert(value, copy);
-            }
-            let slots: Vec<_> = node
-                .slots
-                .iter()
-                .map(|slot| slot.map(|value| copies[&value]))
-                .collect();
-            copies.extend(
-                node.outputs
-                    .iter()
-                    .copied()
-                    .zip(builder.labeled(&node.label, || builder.op(node.op.clone(), &slots))?),
-            );
-        }
-        let mut outputs = Vec::new();
-        for node in nodes.iter().map(|&id| &graph.nodes()[id]) {
-            if let Op::Update(_) = node.op {
-                self.locations[node.output().index()][side as usize] =
-                    self.locations[node.input(0).index()][side as usize];
-                continue;
-            }
-            for &value in &node.outputs {
-                let readers = &self.placement.readers[value.index()];
-                if let Some(state) = self.state_holding(value, nodes) {
-                    self.locations[value.index()][side as usize] = Some(state);
-                } else if self.targets.contains_key(&value) || !readers.iter().all(is_inside) {
-                    let Location { slot, role } = self.make_room(value, side);
-                    ports.outputs.push(slot);
-                    outputs.push((names.of(value), copies[&value], role));
-                }
-            }
-        }
-        Ok((builder.build_as(outputs)?, ports))
-    }
-
-    /// The plain state that `nodes` set to `value` for good, where later stages can read it.
-    fn state_holding(&self, value: Value, nodes: &[NodeId]) -> Option<Location> {
-        let (graph, readers) = (self.graph, &self.placement.readers);
-        let inside = readers[value.index()]
-            .iter()
-            .filter(|id| nodes.binary_search(id).is_ok());
-        let mut sets = inside
-            .map(|&id| &graph.nodes()[id])
-            .filter(|node| node.op == Update::Set.into());
-        let set = sets.find(|node| {
-            readers[node.output().index()].is_empty() && !self.targets.contains_key(&value)
-        })?;
-        let at = graph
-            .state_of(set.output())
-            .filter(|&at| graph.states()[at].role == Role::Plain)?;
-        Some(Location {
-            slot: Slot::State(at),
-            role: Role::Plain,
-        })
     }
 
     fn transfer(&mut self, id: NodeId) -> Result<()> {
@@ -475,7 +388,17 @@ impl<'a> Linker<'a> {
             counts: Some(counts),
             estimate: self.device.costs().map(|_| estimate),
         };
+        let is_ids = |port: &Port| {
+            let ty = self.graph.ty(port.value);
+            !ty.dtype.is_float()
+                && port.role == Role::Plain
+                && home(&self.context.0, self.graph, port) == Side::Host
+        };
         Schedule {
+            memo: Memo::new(
+                &self.steps[..immediate],
+                &self.graph.inputs().iter().map(is_ids).collect::<Vec<_>>(),
+            ),
             steps: self.steps,
             immediate,
             scratch: self.scratch,
@@ -487,36 +410,5 @@ impl<'a> Linker<'a> {
             tally: self.context.0.tally.clone(),
             explanation,
         }
-    }
-}
-
-/// Names the ports of one piece: as the user did, where a value is the user's port.
-struct Names<'a> {
-    users: HashMap<Value, &'a str>,
-    taken: HashSet<String>,
-}
-
-impl<'a> Names<'a> {
-    fn new(graph: &'a Graph) -> Self {
-        let ports = graph
-            .inputs()
-            .iter()
-            .chain(graph.states())
-            .chain(graph.outputs());
-        Self {
-            users: ports.map(|port| (port.value, port.name.as_str())).collect(),
-            taken: HashSet::new(),
-        }
-    }
-
-    fn of(&mut self, value: Value) -> String {
-        let mut name = self.users.get(&value).map_or_else(
-            || format!("value_{}", value.index()),
-            |&name| name.to_owned(),
-        );
-        while !self.taken.insert(name.clone()) {
-            name.push('_');
-        }
-        name
     }
 }
