@@ -103,7 +103,12 @@ pub struct SamplingFlags {
     #[arg(long, value_name = "N")]
     max_tokens: Option<usize>,
     /// Higher is more varied; 0 always takes the likeliest token
-    #[arg(long, value_name = "T", visible_alias = "temp")]
+    #[arg(
+        long,
+        value_name = "T",
+        visible_alias = "temp",
+        allow_negative_numbers = true
+    )]
     temperature: Option<f64>,
     /// Keep the K likeliest tokens; 0 keeps all
     #[arg(long, value_name = "K")]

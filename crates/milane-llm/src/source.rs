@@ -161,7 +161,9 @@ impl Source {
     }
 
     fn adapt(&mut self, folder: Folder) -> Result<()> {
-        require_saved(&folder, Adapter::WEIGHTS)?;
+        if is_adapter(&folder)? {
+            require_saved(&folder, Adapter::WEIGHTS)?;
+        }
         self.require_weights()?;
         self.adapter = Some(Adapter::open(&folder, &self.config, &self.base())?);
         self.add_folder(folder)

@@ -226,6 +226,10 @@ fn says_what_to_do_about_a_model_that_cannot_answer() {
         &["no chat template", "milane generate"],
     );
     shop.refuses(
+        "generate --model model --max-tokens 1 --logits model/model.safetensors",
+        &["another file"],
+    );
+    shop.refuses(
         "generate --model model --top-p 2",
         &["top-p", "from 0 to 1"],
     );

@@ -155,6 +155,10 @@ fn refuses_bad_data_and_shapes_before_making_a_folder() {
         &format!("{train} data.bin --max-memory 1MB"),
         &["memory", "--max-memory"],
     );
+    shop.refuses(
+        "train --model qwen3-0.6b --data data.bin --batch 60000 --out run",
+        &["of memory"],
+    );
     shop.edit_json("config.json", |it| it["num_key_value_heads"] = json!(3));
     shop.refuses(
         &format!("{train} data.bin"),

@@ -8,8 +8,8 @@ use milane::{Context, CoreMl, CoreMlStatistics, Counters};
 use serde::Serialize;
 
 use super::Sampling;
-use crate::error::Result;
-use crate::weights::{self, Dtype, Entry, Stored};
+use crate::error::{Error, Result};
+use crate::weights::{self, Dtype, Entry, Stored, Weights};
 
 /// How to continue a prompt.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -148,8 +148,16 @@ impl Completion {
         self.decode_tokens = made;
     }
 
-    /// Writes [`Self::logits`] to a safetensors file, as `logits[tokens, vocabulary]`.
+    /// Writes [`Self::logits`] to a safetensors file, as `logits[tokens, vocabulary]`. It
+    /// replaces earlier logits, and nothing else.
     pub fn save_logits(&self, path: &Path) -> Result<()> {
+        let holds_logits = || Weights::open(path).is_ok_and(|it| it.names().eq(["logits"]));
+        if path.metadata().is_ok_and(|it| it.len() > 0) && !holds_logits() {
+            return Err(Error::file(
+                path,
+                "holds something other than logits; choose another file",
+            ));
+        }
         let shape = vec![self.logits.len(), self.logits.first().map_or(0, Vec::len)];
         let entry = Entry {
             name: "logits".into(),
@@ -176,7 +184,7 @@ impl Completion {
             rate(self.decode_tokens, self.decode_ms),
         );
         format!(
-            "[read {read} tokens{prefill}, wrote {}{decode}]",
+            "[tokens: read {read}{prefill}, wrote {}{decode}]",
             self.ids.len()
         )
     }

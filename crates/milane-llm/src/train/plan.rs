@@ -161,18 +161,20 @@ impl Demand<'_> {
 
     fn estimate(&self, plan: Plan) -> Result<u64> {
         let (config, window) = (&self.model.config, plan.window(plan.packing.seq));
+        // One line is measured, since a graph of them all may be beyond any tensor's size.
+        let (lines, line) = (window.lines as u64, Window { lines: 1, ..window });
         let forward = |saving| {
             Graphs {
                 model: self.model,
                 staging: self.staging,
-                window,
+                window: line,
                 saving,
             }
             .build(Block::Forward(config.layers - 1))
         };
-        let kept = self.output_bytes(&forward(plan.saving)?);
+        let kept = lines * self.output_bytes(&forward(plan.saving)?);
         // A backward pass holds one layer's values, and their gradients.
-        let working = 2 * self.output_bytes(&forward(Saving::Everything)?);
+        let working = 2 * lines * self.output_bytes(&forward(Saving::Everything)?);
         let layers = config.layers - lowest_trained_layer(self.model, self.staging);
         let logits = if hardware::wants_few_shapes(self.context) {
             // Two f16 blocks of them, and the f32 classifier that a new program is checked against.

@@ -177,6 +177,11 @@ impl Draft {
         let warmup = *recipe
             .warmup
             .get_or_insert(imported.map_or(defaults::warmup(steps), |_| 0));
+        if warmup > steps {
+            log::warn!(
+                "--warmup {warmup} is longer than the run's {steps} steps, so the rate never reaches --lr"
+            );
+        }
         let schedule = earlier.map_or(
             Schedule::new(hyper.lr, warmup, steps).after(first.step),
             |it| it.schedule.extended(progress.step, steps),

@@ -103,8 +103,8 @@ impl fmt::Display for Summary {
             writeln!(f, "Its MIL programs are in {}", programs.display())?;
         }
         match (self.validation_loss, self.loss) {
-            (Some(loss), _) => write!(f, "Validation loss {loss:.4} after {step} steps. ")?,
-            (None, Some(loss)) => write!(f, "Training loss {loss:.4} after {step} steps. ")?,
+            (Some(loss), _) => write!(f, "Validation loss {loss:.4} after step {step}. ")?,
+            (None, Some(loss)) => write!(f, "Training loss {loss:.4} after step {step}. ")?,
             (None, None) => {}
         }
         write!(f, "The model is in {out}")?;
