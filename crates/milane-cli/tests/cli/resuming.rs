@@ -18,6 +18,8 @@ fn assert_same_run(shop: &Workshop, run: &str, expected: &str) {
             let entries = fs::read_dir(shop.path(&format!("{it}{folder}"))).unwrap();
             let mut names: Vec<_> = entries
                 .map(|it| it.unwrap().file_name().into_string().unwrap())
+                // TensorBoard's file has the time in its name.
+                .map(|name| name.replace(char::is_numeric, ""))
                 .collect();
             names.sort();
             names
