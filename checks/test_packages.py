@@ -2,11 +2,13 @@
 
 import json
 import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import coremltools as ct
 import numpy as np
 import pytest
-from conftest import check_packages
+from conftest import Milane, check_packages
 from safetensors.numpy import load_file, save_file
 
 # Its expected values come from an approximate erf, further from the exact one than it allows.
@@ -15,7 +17,7 @@ SMALL = ("--steps", 1, "--batch", 2, "--seq", 32, "--eval-every", 1)
 
 
 @pytest.fixture
-def record(tmp_path, monkeypatch):
+def record(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Iterator[Path]:
     folder = tmp_path / "programs"
     monkeypatch.setenv("MILANE_SIM_RECORD", str(folder))
     monkeypatch.setenv("MILANE_CACHE", str(tmp_path / "cache"))
@@ -24,21 +26,21 @@ def record(tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def text(tmp_path_factory):
+def text(tmp_path_factory: pytest.TempPathFactory) -> Path:
     words = np.random.default_rng(0).integers(0, 500, 6000)
     path = tmp_path_factory.mktemp("data") / "words.txt"
     path.write_text(" ".join(f"w{word}" for word in words))
     return path
 
 
-def check_engine_programs(folder, chip):
+def check_engine_programs(folder: Path, chip: str) -> None:
     """Earlier chips drop small products, so only the M5 computes what NumPy does."""
     checked = check_packages(folder, *(["--recorded"] if chip == "m5" else []))
     assert checked.passed == len(list(folder.glob("*/model.mil"))) > 0
     assert checked.with_values == (checked.passed if chip == "m5" else 0)
 
 
-def test_conformance_packages(milane, shared, record):
+def test_conformance_packages(milane: Milane, shared: Path, record: Path) -> None:
     report = milane("conformance", shared / "wpt", "--device", "coreml-sim", "--skip", DOUBTFUL)
     required = report["required"]
     assert (report["failed"], report["skipped"]) == (0, 1)
@@ -49,14 +51,18 @@ def test_conformance_packages(milane, shared, record):
 
 
 @pytest.mark.parametrize(("chip", "plan"), [("m5", "fast"), ("m5", "safe"), ("m1", "fast")])
-def test_training_and_generation_programs(milane, text, record, tmp_path, chip, plan):
+def test_training_and_generation_programs(
+    milane: Milane, text: Path, record: Path, tmp_path: Path, chip: str, plan: str
+) -> None:
     device = ("--device", "ane-sim", "--chip", chip, "--plan", plan)
     milane("train", "--data", text, "--out", tmp_path / "run", *SMALL, *device)
     milane("generate", "--model", tmp_path / "run", "--prompt", "w1 w2", "--max-tokens", 2, *device)
     check_engine_programs(record, chip)
 
 
-def test_lora_and_quantized_programs(milane, text, record, tmp_path):
+def test_lora_and_quantized_programs(
+    milane: Milane, text: Path, record: Path, tmp_path: Path
+) -> None:
     run, device = tmp_path / "run", ("--device", "ane-sim", "--chip", "m5")
     milane("train", "--data", text, "--out", run, *SMALL, "--device", "cpu")
     tuning = ("--model", run, "--lora", 4, "--out", tmp_path / "tuned")
@@ -66,20 +72,25 @@ def test_lora_and_quantized_programs(milane, text, record, tmp_path):
     check_engine_programs(record, "m5")
 
 
-def rename_input(package):
+def test_benchmark_programs(milane: Milane, record: Path) -> None:
+    milane("bench", "--device", "ane-sim", "--chip", "m4")
+    check_engine_programs(record, "m4")
+
+
+def rename_input(package: Path) -> None:
     path = package / "Data/com.apple.CoreML/model.mlmodel"
     model = ct.proto.Model_pb2.Model.FromString(path.read_bytes())
     model.description.input[0].name = "stranger"
     path.write_bytes(model.SerializeToString())
 
 
-def negate_values(package):
+def negate_values(package: Path) -> None:
     path = package.with_suffix(".safetensors")
     arrays = load_file(path)
     save_file(arrays | {"y": -arrays["y"]}, path, {"function": "main"})
 
 
-def lose_weights(package):
+def lose_weights(package: Path) -> None:
     (package / "Data/com.apple.CoreML/weights/weight.bin").write_bytes(bytes(64))
 
 
@@ -87,8 +98,10 @@ def lose_weights(package):
     ("damage", "message"),
     [(rename_input, "description lists"), (negate_values, "differs"), (lose_weights, "version")],
 )
-def test_the_checker_can_fail(milane, record, tmp_path, damage, message):
-    def tensor(value):
+def test_the_checker_can_fail(
+    milane: Milane, record: Path, tmp_path: Path, damage: Callable[[Path], None], message: str
+) -> None:
+    def tensor(value: float) -> dict[str, object]:
         return {"descriptor": {"dataType": "float32", "shape": [16]}, "data": value}
 
     case = {

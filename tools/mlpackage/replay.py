@@ -23,6 +23,8 @@ NAME = re.compile(
     r"|bf16|fp(16|32|64)|u?int(8|16|32|64))$)[A-Za-z_][A-Za-z0-9_@]*"
 )
 MAX_RANK = 5
+# NumPy would round each step of these to fp16, where a device rounds once.
+SEVERAL_STEPS = re.compile(r"matmul|softmax|sigmoid|layer_norm|reduce_(sum|mean|l[12]).*")
 
 
 def operand(op: Any, key: str) -> str:
@@ -42,6 +44,16 @@ def has_faulty_evaluator(op: Any, args: dict[str, Any]) -> bool:
     if op.type == "cumsum":
         return "exclusive" in args and bool(args["exclusive"].val)
     return op.type == "scatter_along_axis" and "mode" in args and args["mode"].val != "update"
+
+
+def is_half(var: Any) -> bool:
+    return plain(var.sym_type)[0] == "fp16"
+
+
+def rounded_once(op: Any, args: dict[str, Any]) -> Any:
+    """An fp16 op on constants, computed by Apple's evaluator in fp32."""
+    wide = {key: np.float32(var.val) if is_half(var) else var for key, var in args.items()}
+    return Builder.const(val=np.float16(getattr(Builder, op.type)(**wide).val))
 
 
 @dataclass
@@ -107,6 +119,10 @@ class Replay:
         require(op.type in SSAOpRegistry.core_ops, "no such MIL op")
         definition = SSAOpRegistry._get_core_op_cls(op.type)
         args = self.arguments(op, definition)
+        if self.feed is not None and SEVERAL_STEPS.fullmatch(op.type):
+            is_ready = all(var.val is not None for var in args.values())
+            if is_ready and is_half(args["x"]):
+                return [rounded_once(op, args)]
         is_faulty = has_faulty_evaluator(op, args)
         with (
             patch.object(definition, "value_inference", lambda _: None)

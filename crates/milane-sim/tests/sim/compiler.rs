@@ -191,3 +191,25 @@ fn the_probes_find_what_the_rules_say() {
     }
     assert!(worst.has(Feature::SeveralOutputs));
 }
+
+#[test]
+fn constants_beyond_the_address_window_fail_to_load() {
+    let mut program = text(&[&[1, 1, 1, 1024]], |b, x| {
+        let ty = Type::new(DType::I8, [1, 1, 1024, 1024]);
+        let levels = Tensor::new(ty, vec![1; 1 << 20])?;
+        let scale = Tensor::scalar(DType::F16, 1.0);
+        let weight = b.affine_dequantize(levels, scale, 0)?;
+        b.set_name(weight, "weight")?;
+        b.add(x[0], weight)
+    });
+    let line = program
+        .source
+        .lines()
+        .find(|line| line.contains("constexpr"))
+        .unwrap();
+    let copies = (0..2048).map(|copy| line.replacen(" weight =", &format!(" w{copy} ="), 1));
+    program.source = program
+        .source
+        .replace(line, &(copies.collect::<String>() + line));
+    assert!(refusal(&engine(M4, &[]), &program).contains("0x20004"));
+}
