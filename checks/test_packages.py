@@ -51,7 +51,10 @@ def test_conformance_packages(milane: Milane, shared: Path, record: Path) -> Non
     assert checked.with_values >= 0.9 * checked.passed > 1000
 
 
-@pytest.mark.parametrize(("chip", "plan"), [("m5", "fast"), ("m5", "safe"), ("m1", "fast")])
+@pytest.mark.parametrize(
+    ("chip", "plan"),
+    [("m5", "fast"), ("m5", "safe"), pytest.param("m1", "fast", marks=pytest.mark.slow)],
+)
 def test_training_and_generation_programs(
     milane: Milane, text: Path, record: Path, tmp_path: Path, chip: str, plan: str
 ) -> None:
