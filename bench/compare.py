@@ -15,12 +15,14 @@ import generation
 import graphs
 import tokenizing
 import training
+import watching
 from harness import ROOT, Bench, Table, section, with_section
 
 TABLES: list[Table] = [
     *training.TABLES,
     *generation.TABLES,
     *tokenizing.TABLES,
+    *watching.TABLES,
     *graphs.TABLES,
     *calls.TABLES,
 ]

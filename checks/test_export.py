@@ -1,6 +1,8 @@
 """Exports, read by transformers, the gguf package and llama.cpp; configs, against transformers."""
 
 import json
+import os
+import re
 import subprocess
 from itertools import cycle
 from pathlib import Path
@@ -48,16 +50,16 @@ def logits_of(model, ids):
 
 def llama(program, *args):
     command = [str(it) for it in (LLAMA / program, *args)]
-    done = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, check=False)
+    env = os.environ | {"OMP_THREAD_LIMIT": "1"}
+    done = subprocess.run(command, capture_output=True, env=env, check=False)
     assert done.returncode == 0, done.stderr.decode(errors="replace")
     return done.stdout
 
 
 def llama_continues(path, prompt, count):
-    flags = ["--temp", 0, "-no-cnv", "--no-display-prompt", "-t", 1, "-c", 256, "--no-warmup"]
-    exact = ["-ctk", "f32", "-ctv", "f32", "-fa", "off"]
-    text = llama("llama-completion", "-m", path, "-p", prompt, "-n", count, *flags, *exact)
-    return text.decode(errors="replace").removesuffix("\n\n").removesuffix(" [end of text]\n")
+    """The greedy continuation, without special tokens, as we print it."""
+    printed = llama("llama-simple", "-m", path, "-n", count, prompt).split(prompt.encode(), 1)[1]
+    return re.sub(rb"<\|\w+\|>|<s>|<unk>", b"", printed[:-1]).decode(errors="replace")
 
 
 @pytest.mark.parametrize(("style", "dtype"), list(zip(MODELS, cycle(DTYPES))), ids=str)

@@ -6,7 +6,7 @@ from datetime import datetime
 import pytest
 from jinja2 import TemplateError
 from published import AWKWARD, STYLES, TEXT, markers, templates, tokenizer_of
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.utils import chat_template_utils
 
 TOOL = {
@@ -189,7 +189,8 @@ def test_smollm2_has_the_same_ids_on_real_text_and_chats(milane, shared, tmp_pat
     text = AWKWARD + "".join(map(chr, range(14, 1000))) + plays
     (tmp_path / "a.txt").write_text(text)
     ids = text_ids(milane, name, tmp_path / "a.txt")
-    tokenizer = AutoTokenizer.from_pretrained(name)
+    # `AutoTokenizer` picks a class that leaves out the rule for digits in `tokenizer.json`.
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(name)
     assert_begins(tokenizer.encode(text), ids)
 
     lines = (shared / "data/self-instruct/chat.jsonl").read_text().splitlines()

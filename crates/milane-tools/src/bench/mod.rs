@@ -120,7 +120,7 @@ impl Bench<'_> {
         let (square, channels, side, largest) = if self.is_small {
             (256, 128, 8, 3)
         } else {
-            (2048, 512, 64, 10)
+            (2048, 512, 64, if is_cpu { 10 } else { 8 })
         };
         let stream = |power: u32| move || Workload::streaming(thin, 1 << (18 + power), format);
         match benchmark {

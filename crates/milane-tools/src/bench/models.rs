@@ -9,7 +9,7 @@ use milane_llm::{Hardware, Loading, Source};
 
 use super::measure::{Figures, check, counters, median};
 use super::workloads::Work;
-use super::{Bench, Benchmark, Result};
+use super::{Bench, Benchmark, Machine, Result};
 
 /// The ids that the data and the prompt go through, which any vocabulary has.
 const CYCLE: usize = 61;
@@ -60,6 +60,11 @@ impl Bench<'_> {
             },
             conduct: Conduct {
                 hardware: self.options.hardware,
+                max_memory: self
+                    .options
+                    .models
+                    .is_empty()
+                    .then(|| Machine::this().memory_bytes / 2),
                 ..Conduct::default()
             },
             ..Settings::default()

@@ -42,7 +42,7 @@ pub struct Machine {
 }
 
 impl Machine {
-    fn this() -> Self {
+    pub(super) fn this() -> Self {
         let mut system = System::new();
         system.refresh_memory();
         system.refresh_cpu_list(CpuRefreshKind::nothing());

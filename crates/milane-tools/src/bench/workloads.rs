@@ -238,3 +238,37 @@ fn transform(values: &mut [f32], signs: &[i8], scale: f32) {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use milane::{Context, Device, Options};
+
+    use super::*;
+
+    #[test]
+    #[ignore = "compiles the full sizes"]
+    fn slow_the_neural_engine_takes_all_of_the_largest_workloads() {
+        let context = Context::new(Options {
+            precision: Precision::F16,
+            ..Device::AneSim.into()
+        })
+        .unwrap();
+        for workload in [
+            Workload::product([2048; 3], Format::F16),
+            Workload::streaming(64, 1 << 27, Format::F16),
+            Workload::chain(128, 512, 64, false, 0),
+            Workload::chain(64, 512, 64, true, 0),
+            Workload::chain(8, 512, 192, false, 0),
+        ] {
+            let explanation = context
+                .build(&workload.unwrap().graph)
+                .unwrap()
+                .explain(&[])
+                .unwrap();
+            assert!(
+                explanation.is_all_on_device() && explanation.pieces.len() == 1,
+                "{explanation}"
+            );
+        }
+    }
+}
