@@ -1,8 +1,6 @@
 """Exports, read by transformers, the gguf package and llama.cpp; configs, against transformers."""
 
 import json
-import os
-import re
 import subprocess
 from itertools import cycle
 from pathlib import Path
@@ -50,16 +48,21 @@ def logits_of(model, ids):
 
 def llama(program, *args):
     command = [str(it) for it in (LLAMA / program, *args)]
-    env = os.environ | {"OMP_THREAD_LIMIT": "1"}
-    done = subprocess.run(command, capture_output=True, env=env, check=False)
+    done = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, check=False)
     assert done.returncode == 0, done.stderr.decode(errors="replace")
     return done.stdout
 
 
-def llama_continues(path, prompt, count):
-    """The greedy continuation, without special tokens, as we print it."""
-    printed = llama("llama-simple", "-m", path, "-n", count, prompt).split(prompt.encode(), 1)[1]
-    return re.sub(rb"<\|\w+\|>|<s>|<unk>", b"", printed[:-1]).decode(errors="replace")
+def assert_llama_continues_alike(milane, model, path, prompt):
+    """A session file begins with a count and the tokens, all but the last that was chosen."""
+    ours = milane("generate", "--model", model, "--prompt", prompt, "--max-tokens", 24, *GREEDY)
+    session = path.with_suffix(".session")
+    flags = ["--temp", 0, "-no-cnv", "--no-warmup", "--prompt-cache", session, "--prompt-cache-all"]
+    exact = ["-t", 1, "-c", 256, "-ctk", "f32", "-ctv", "f32", "-fa", "off"]
+    llama("llama-completion", "-m", path, "-p", prompt, "-n", len(ours["ids"]) + 1, *flags, *exact)
+    words = np.fromfile(session, "<i4", count=256).tolist()
+    assert len(ours["ids"]) >= 8
+    assert words[3 : 3 + words[2]] == ours["prompt_ids"] + ours["ids"]
 
 
 @pytest.mark.parametrize(("style", "dtype"), list(zip(MODELS, cycle(DTYPES))), ids=str)
@@ -122,9 +125,7 @@ def test_llama_cpp_gives_the_same_tokens_and_continuation(milane, tmp_path, styl
     assert json.loads(llama("llama-tokenize", "-m", out, "-p", text, "--ids")) == tokenizer.encode(
         text
     )
-    ours = milane("generate", "--model", tmp_path, "--prompt", PROMPT, "--max-tokens", 24, *GREEDY)
-    assert len(ours["ids"]) >= 8
-    assert llama_continues(out, PROMPT, 24) == ours["text"]
+    assert_llama_continues_alike(milane, tmp_path, out, PROMPT)
 
 
 @pytest.mark.slow
@@ -134,5 +135,4 @@ def test_llama_cpp_continues_a_fine_tuned_smollm2_as_we_do(milane, shared, tmp_p
     base, data = "HuggingFaceTB/SmolLM2-135M-Instruct", shared / "data/wikisql"
     milane("train", "--model", base, "--data", data, "--out", run, "--lr", 1e-3, *flags)
     milane("export", "--model", run, "--format", "gguf", "--out", out)
-    ours = milane("generate", "--model", run, "--prompt", prompt, "--max-tokens", 32, *GREEDY)
-    assert llama_continues(out, prompt, 32) == ours["text"]
+    assert_llama_continues_alike(milane, run, out, prompt)
