@@ -22,12 +22,14 @@ pub(super) struct Given<'a> {
     pub bytes: &'a [u8],
 }
 
+/// A function's index, and the shapes of its inputs.
+type Size = (usize, Vec<Vec<usize>>);
+
 /// A package on the simulated Core ML. All its functions share one state, which starts as zeros.
 pub struct Session {
     pub(super) machine: Residence,
     functions: Vec<Described>,
-    /// By function and input shapes.
-    plans: HashMap<(usize, Vec<Vec<usize>>), (Function, Plan)>,
+    plans: HashMap<Size, (Function, Plan)>,
     states: HashMap<String, (Type, Aligned)>,
     is_wrong: bool,
     recording: Recording,
