@@ -65,8 +65,8 @@ TABLES = [
         "tokenizing",
         ["Work", "milane", "tokenizers", "Speed-up", "Peak memory"],
         {
-            "200 MB with SmolLM2's tokenizer": partial(row, 200, False),
-            "Learn 32,000 tokens from 20 MB, and tokenize it": partial(row, 20, True),
+            "50 MB with SmolLM2's tokenizer": partial(row, 50, False),
+            "Learn 32,000 tokens from 10 MB, and tokenize it": partial(row, 10, True),
         },
     )
 ]

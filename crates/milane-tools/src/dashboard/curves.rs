@@ -7,6 +7,9 @@ use ratatui::prelude::*;
 use ratatui::symbols::Marker;
 use ratatui::widgets::{Axis, Block, Chart, Dataset, GraphType};
 
+/// The value that a chart shows of each step.
+pub(super) type Reading = fn(&Step) -> f64;
+
 pub(super) struct Curve {
     points: Vec<(f64, f64)>,
     color: Color,
@@ -17,13 +20,13 @@ impl Curve {
     /// A line through the means of neighbouring steps, about one for each of `columns`' dots.
     pub fn of_steps(
         steps: &[Step],
-        value: fn(&Step) -> f64,
+        value: Reading,
         columns: u16,
         shown: &Range<usize>,
         color: Color,
     ) -> Self {
         let span = (shown.len() / (2 * usize::from(columns)).max(1)).max(1);
-        let mean = |group: &[Step], value: fn(&Step) -> f64| {
+        let mean = |group: &[Step], value: Reading| {
             group.iter().map(value).sum::<f64>() / group.len() as f64
         };
         let steps = &steps[steps.partition_point(|it| it.step < shown.start)..];

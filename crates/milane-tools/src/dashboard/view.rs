@@ -2,14 +2,13 @@
 
 use std::ops::Range;
 
-use milane_llm::train::Step;
 use milane_llm::units::{Bytes, Count, Seconds, Si};
 use ratatui::layout::Constraint::{Fill, Length};
 use ratatui::prelude::*;
 use ratatui::widgets::{Block, BorderType, LineGauge, Paragraph, Row, Table, Wrap};
 
 use super::Dashboard;
-use super::curves::{self, Curve, short};
+use super::curves::{self, Curve, Reading, short};
 use super::history::printable;
 use super::status::{Moment, State, Status, is_simulated};
 
@@ -154,7 +153,7 @@ impl<'a> View<'a> {
         Widget::render(Table::new(rows, widths).header(header), area, buffer);
     }
 
-    fn step_curves(&self, value: fn(&Step) -> f64, area: Rect) -> Vec<Curve> {
+    fn step_curves(&self, value: Reading, area: Rect) -> Vec<Curve> {
         let curve = |(index, run): (usize, &Moment)| {
             Curve::of_steps(run.steps, value, area.width, &self.shown, color(index))
         };
@@ -190,7 +189,7 @@ impl<'a> View<'a> {
     }
 
     fn small_charts(&self, area: Rect, buffer: &mut Buffer) {
-        let charts: [(&str, fn(&Step) -> f64); 3] = [
+        let charts: [(&str, Reading); 3] = [
             ("learning rate", |it| it.lr),
             ("gradient norm", |it| it.grad_norm),
             ("tokens/s", |it| it.tokens as f64 / it.step_ms * 1e3),
