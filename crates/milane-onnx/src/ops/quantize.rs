@@ -30,12 +30,11 @@ pub(super) const OPS: Family = &[
 /// How many products of two centered 8-bit integers float32 can sum exactly.
 const EXACT_TERMS: usize = 256;
 
-/// The scale and the zero point, with the input's rank; and for blocks that do not divide their
-/// axis, that axis and the block's size.
-fn parameters<'b>(
-    n: &Node<'_, 'b>,
-    dtype: DataType,
-) -> Result<([Operand<'b>; 2], Option<(usize, usize)>)> {
+/// For blocks that do not divide their axis, that axis and the block's size.
+type Ragged = Option<(usize, usize)>;
+
+/// The scale and the zero point, with the input's rank.
+fn parameters<'b>(n: &Node<'_, 'b>, dtype: DataType) -> Result<([Operand<'b>; 2], Ragged)> {
     let (x, scale, block) = (n.x()?, n.input(1)?, n.int("block_size", 0)?);
     let zero_point = match n.optional(2) {
         Some(given) => given,
@@ -85,7 +84,7 @@ fn parameters<'b>(
 /// Applies `op` to the input, extended to whole blocks.
 fn in_blocks<'b>(
     x: Operand<'b>,
-    ragged: Option<(usize, usize)>,
+    ragged: Ragged,
     op: impl FnOnce(Operand<'b>) -> Result<Operand<'b>>,
 ) -> Result<Operand<'b>> {
     let Some((axis, block)) = ragged else {
