@@ -48,13 +48,13 @@ impl Driver for CoreMl {
     fn compile(&self, package: &Path, compiled: &Path) -> Result<(), Error> {
         contained(Error::Compile, || {
             let failed = |error: Retained<NSError>| Error::Compile(describe(&error));
-            // SAFETY: see the module's note.
             #[expect(
                 deprecated,
                 reason = "the blocking form is the one that coremltools calls"
             )]
-            let temporary =
-                unsafe { MLModel::compileModelAtURL_error(&file_url(package)) }.map_err(failed)?;
+            let compile = MLModel::compileModelAtURL_error;
+            // SAFETY: see the module's note.
+            let temporary = unsafe { compile(&file_url(package)) }.map_err(failed)?;
             // Unlike a rename, this also moves between volumes.
             let moved = NSFileManager::defaultManager()
                 .moveItemAtURL_toURL_error(&temporary, &file_url(compiled));
