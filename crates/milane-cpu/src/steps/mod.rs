@@ -13,6 +13,7 @@ mod pooling;
 mod product;
 mod quantize;
 mod reduce;
+mod siblings;
 mod training;
 mod transformer;
 mod update;
@@ -51,6 +52,7 @@ pub(crate) fn lower(plan: &mut Planner<'_>, id: NodeId) -> Result<()> {
     let node = &plan.graph.nodes()[id];
     match &node.op {
         Op::Reshape(_) | Op::Unary(Unary::Identity) => reshape(plan, node),
+        Op::MatMul(_) if siblings::lower(plan, id) => {}
         Op::MatMul(_) => product::lower(plan, node)?,
         Op::Gather(Gather { axis: 0 }) if plan.staged(node.input(0)).is_some() => {
             product::gather_rows(plan, node)

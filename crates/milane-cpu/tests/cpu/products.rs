@@ -110,6 +110,47 @@ fn scale_bias_residual_and_activation_are_one_step() -> Result<()> {
 }
 
 #[test]
+fn a_few_rows_meet_three_weights_in_one_step() -> Result<()> {
+    for (rows, format, tolerance) in [(1, Format::F32, 1e-5), (3, Format::Int8, 2e-2)] {
+        let (builder, role) = (
+            Builder::new(),
+            Role::Weight {
+                format,
+                transposed_too: false,
+            },
+        );
+        let x = builder.input("x", Type::f32([rows, 100]))?;
+        let layer = |n: usize| {
+            Ok((
+                n.to_string(),
+                x.matmul_transposed(builder.input_as(
+                    &n.to_string(),
+                    Type::f32([n, 100]),
+                    role,
+                )?)?,
+            ))
+        };
+        let graph = builder.build(
+            [330, 17, 128, 70]
+                .map(layer)
+                .into_iter()
+                .collect::<Result<Vec<_>>>()?,
+        )?;
+        assert_eq!(
+            step_names(&cpu(Precision::F32), &graph),
+            ["3 matmuls", "matmul"]
+        );
+        check_with(
+            &graph,
+            &random_data(&mut Rng::with_seed(1), &graph),
+            Precision::F32,
+            tolerance,
+        );
+    }
+    Ok(())
+}
+
+#[test]
 fn a_gradient_is_added_inside_its_product() -> Result<()> {
     let builder = Builder::new();
     let (dy, x) = (

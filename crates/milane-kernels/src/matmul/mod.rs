@@ -29,6 +29,9 @@ pub use weight::WeightLayout;
 
 use crate::{FloatsMut, Matrix, MatrixMut, Pool, with_scratch};
 
+/// With this many rows or fewer, a product waits for memory and not for arithmetic.
+pub const FEW_ROWS: usize = 3;
+
 /// What the factors of a product are rounded to. Sums are always f32.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Precision {
@@ -203,4 +206,42 @@ pub fn batched<'a>(
     } else {
         (0..count).for_each(|index| run(pool, index));
     }
+}
+
+/// Multiplies a few rows by each factor that is there, in one parallel loop over all their columns.
+pub fn side_by_side<const N: usize>(
+    pool: &Pool,
+    a: Matrix,
+    precision: Precision,
+    factors: [Option<Rhs>; N],
+    outs: [FloatsMut; N],
+) {
+    const PANEL: usize = tile::MAX_COLUMNS;
+    let (m, k) = (a.rows, a.columns);
+    let mut widths = factors.iter().map(|b| b.map_or(0, |b| b.shape().1));
+    let outs = outs.map(|out| MatrixMut::new(out, m, widths.next().expect("one for each")));
+    let panels: usize = outs.iter().map(|out| out.columns.div_ceil(PANEL)).sum();
+    // Each task converts the rows for itself, so there are few.
+    let is_small = blocking::work(m, k, panels * PANEL) < blocking::PARALLEL_WORK;
+    let tasks = if is_small || pool.threads() == 1 {
+        1
+    } else {
+        panels.min(2 * pool.threads())
+    };
+    pool.run(tasks, |task| {
+        let (mut own, each) = (
+            task * panels / tasks..(task + 1) * panels / tasks,
+            factors.iter().zip(&outs),
+        );
+        for (b, out) in each.filter_map(|(b, out)| Some((b.as_ref()?, out))) {
+            let columns = own.start * PANEL..out.columns.min(own.end * PANEL);
+            if !columns.is_empty() {
+                // SAFETY: the tasks' panels do not overlap.
+                let out = unsafe { out.share(0..m, columns.clone()) };
+                Product::new(a, b.block(0..k, columns), precision).run(Pool::serial(), out);
+            }
+            let passed = out.columns.div_ceil(PANEL);
+            own = own.start.saturating_sub(passed)..own.end.saturating_sub(passed);
+        }
+    });
 }

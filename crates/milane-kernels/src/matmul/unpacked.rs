@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use super::{
-    Epilogue, Format, Lhs, Panels, Precision, Product, Rhs,
+    Epilogue, FEW_ROWS, Format, Lhs, Panels, Precision, Product, Rhs,
     blocking::{self, PARALLEL_WORK},
     direct::stride,
     tile::{MAX_COLUMNS, ROWS},
@@ -19,8 +19,6 @@ use crate::{
     with_scratch,
 };
 
-/// The most rows of `a` that take dot products. More are faster in tiles.
-const FEW_ROWS: usize = 3;
 /// The rows of `W` that are multiplied at a time: whole tiles, and whole vectors.
 const STRIP: usize = 16 * ROWS;
 /// The bytes of packed `a` that each strip of `W` passes, which stay in the second-level cache.

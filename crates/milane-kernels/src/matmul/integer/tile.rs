@@ -12,6 +12,7 @@ use super::{
 };
 use crate::{
     Isa,
+    matmul::FEW_ROWS,
     matmul::tile::{Multiply, Tile, any_size, store},
     simd::{self, Vector},
 };
@@ -45,9 +46,6 @@ pub(in crate::matmul) fn kernel<const PARTS: usize>() -> unsafe fn(&Tile) {
         _ => with!(Portable),
     }
 }
-
-/// With this many rows or fewer, a tile waits for memory and not for arithmetic.
-const STREAMING_ROWS: usize = 3;
 
 struct Blocks<D, const PARTS: usize>(PhantomData<D>);
 
@@ -106,7 +104,7 @@ impl<V: Vector, D: Dot<V = V>, const PARTS: usize> Multiply<V> for Blocks<D, PAR
                 tile.a[R.min(2) - 1].offset_from_unsigned(tile.a[0]) / 4,
             );
             for step in 0..tile.steps {
-                if R > STREAMING_ROWS && tile.fetch.period > 0 {
+                if R > FEW_ROWS && tile.fetch.period > 0 {
                     tile.fetch.ask::<V, N>(step, step * tile.a_step);
                 }
                 let mut sums = [[V::zero(); N]; R];
@@ -118,7 +116,7 @@ impl<V: Vector, D: Dot<V = V>, const PARTS: usize> Multiply<V> for Blocks<D, PAR
                 for part in 0..PARTS {
                     for word in 0..words {
                         let b = b.add(word * N * V::LANES);
-                        if R > STREAMING_ROWS {
+                        if R > FEW_ROWS {
                             simd::prefetch::<false>(ahead);
                             ahead = ahead.wrapping_add(ahead_step);
                         } else if part == 0 {
@@ -138,7 +136,7 @@ impl<V: Vector, D: Dot<V = V>, const PARTS: usize> Multiply<V> for Blocks<D, PAR
                     }
                 }
                 b = b.add(WORDS / PARTS * N * V::LANES);
-                if R <= STREAMING_ROWS {
+                if R <= FEW_ROWS {
                     simd::prefetch_stream(b.cast(), 2 * N * V::LANES);
                 }
                 let mut scales = [V::splat(tile.scale); N];
