@@ -21,6 +21,7 @@ class Hardware(TypedDict, total=False):
     chip: str
     threads: int
     precision: str
+    safe_plan: bool
 
 
 class Chat(TypedDict, total=False):
@@ -32,11 +33,11 @@ class Source(TypedDict, total=False):
     adapter: Path
     tokenizer: Path
     quantize: str
-    calibration: Path
     scratch: bool
 
 
 class Loading(Source, Hardware, total=False):
+    calibration: Path
     prefill_device: str
 
 
@@ -58,11 +59,13 @@ class Generation(Loading, Request, total=False):
 
 
 class Evaluation(Source, Hardware, Chat, total=False):
+    calibration: Path
     seq: int
 
 
 class Export(Source, Chat, total=False):
     dtype: str
+    context: int
     force: bool
 
 

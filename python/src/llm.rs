@@ -171,6 +171,7 @@ pub fn export<'py>(options: &Bound<'py, PyDict>) -> Result<Bound<'py, PyAny>> {
         ("hf", Format::Hf),
         ("gguf", Format::Gguf),
         ("llama2c", Format::Llama2c),
+        ("coreml", Format::Coreml),
     ];
     let (py, mut given) = (options.py(), json::object(options)?);
     let quantized = choice(
@@ -191,6 +192,7 @@ pub fn export<'py>(options: &Bound<'py, PyDict>) -> Result<Bound<'py, PyAny>> {
         return Err(invalid("give quantize or dtype, not both"));
     }
     let options = ExportOptions {
+        context: field(&mut given, "context")?,
         format: choice(&mut given, "format", FORMATS)?.unwrap_or_default(),
         out: or_default(&mut given, "out")?,
         storage: quantized.or(dtype.map(Storage::Float)),
