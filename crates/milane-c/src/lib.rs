@@ -3,10 +3,6 @@
 //!
 //! Every pointer but a handle is trusted as the header's first comment says, and that is the safety
 //! condition of each `unsafe` function here.
-#![expect(
-    clippy::missing_safety_doc,
-    reason = "the condition is one for all, and stated above"
-)]
 
 mod arguments;
 mod context;

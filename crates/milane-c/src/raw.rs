@@ -140,11 +140,10 @@ pub unsafe extern "C" fn milane_kernel_write_input(
     data: *const c_void,
     size: usize,
 ) -> MilaneStatus {
-    // SAFETY: see the crate's note.
     guard(|| {
-        Ok(handles::get(kernel)?
-            .0
-            .write_input(index, unsafe { list("data", data.cast(), size) }?)?)
+        // SAFETY: see the crate's note.
+        let data = unsafe { list("data", data.cast(), size) }?;
+        Ok(handles::get(kernel)?.0.write_input(index, data)?)
     })
 }
 
@@ -162,11 +161,10 @@ pub unsafe extern "C" fn milane_kernel_read_output(
     data: *mut c_void,
     size: usize,
 ) -> MilaneStatus {
-    // SAFETY: see the crate's note.
     guard(|| {
-        Ok(handles::get(kernel)?
-            .0
-            .read_output(index, unsafe { buffer("data", data.cast(), size) }?)?)
+        // SAFETY: see the crate's note.
+        let data = unsafe { buffer("data", data.cast(), size) }?;
+        Ok(handles::get(kernel)?.0.read_output(index, data)?)
     })
 }
 

@@ -175,11 +175,10 @@ pub unsafe extern "C" fn milane_tensor_resize(
     shape: *const usize,
     rank: usize,
 ) -> MilaneStatus {
-    // SAFETY: see the crate's note.
     guard(|| {
-        Ok(handles::get(tensor)?
-            .0
-            .resize(unsafe { list("shape", shape, rank) }?)?)
+        // SAFETY: see the crate's note.
+        let shape = unsafe { list("shape", shape, rank) }?;
+        Ok(handles::get(tensor)?.0.resize(shape)?)
     })
 }
 
