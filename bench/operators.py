@@ -220,7 +220,7 @@ def main() -> int:
     )
     parser.add_argument("--milane", type=Path, default=ROOT / "target/release/milane")
     parser.add_argument("--threads", type=int, default=os.cpu_count())
-    parser.add_argument("--rounds", type=int, default=2, help="turns for each side")
+    parser.add_argument("--rounds", type=int, default=3, help="turns for each side")
     args = parser.parse_args()
     cases = (*elementwise(), *reductions(), *movement(), *products())
     ratios, failures = [], 0
@@ -229,7 +229,7 @@ def main() -> int:
         bench = Bench(args.milane, args.threads, args.rounds, False, Path(scratch))
         model = bench.scratch / "operator.onnx"
         for case in (case for case in cases if re.search(args.pattern, case.name)):
-            contest = Contest(bench, model, case.save(model), turn_ms=15)
+            contest = Contest(bench, model, case.save(model), turn_ms=40)
             try:
                 turns = [
                     (contest.onnx_runtime().median, contest.milane("f32").median)

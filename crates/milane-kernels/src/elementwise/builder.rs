@@ -99,6 +99,36 @@ impl ChainBuilder {
         if x.element == to {
             return x;
         }
+        // A cast saturates, so a clamp to the type's own range is not needed before it.
+        let x = match (self.parts(x), to) {
+            (
+                Some((
+                    Operation::Unary(
+                        Unary::Clamp {
+                            min: -128.0,
+                            max: 127.0,
+                        },
+                        _,
+                    ),
+                    &[wider],
+                )),
+                Element::I8,
+            )
+            | (
+                Some((
+                    Operation::Unary(
+                        Unary::Clamp {
+                            min: 0.0,
+                            max: 255.0,
+                        },
+                        _,
+                    ),
+                    &[wider],
+                )),
+                Element::U8,
+            ) => wider,
+            _ => x,
+        };
         self.compute(Operation::Cast(x.element, to), &[x], to)
     }
 
@@ -138,8 +168,42 @@ impl ChainBuilder {
         ) {
             return self.compute(Operation::Compare(op, wide), &operands, Element::U8);
         }
-        let result = self.compute(Operation::Binary(op, wide), &operands, wide);
+        let commutes = matches!(op, Add | Mul);
+        let (operation, operands) = self
+            .joined(op, operands)
+            .or_else(|| {
+                self.joined(op, [operands[1], operands[0]])
+                    .filter(|_| commutes)
+            })
+            .unwrap_or((Operation::Binary(op, wide), operands.to_vec()));
+        let result = self.compute(operation, &operands, wide);
         self.cast(result, a.element)
+    }
+
+    /// One instruction for `op` and what makes its first operand, which saves a pass over a block.
+    fn joined(&self, op: Binary, [first, last]: [Value; 2]) -> Option<(Operation, Vec<Value>)> {
+        use {Binary::*, Element::F32};
+        let (operation, operands) = match (self.parts(first)?, op) {
+            (
+                (Operation::Binary(inner @ (Add | Sub | Mul), F32), operands),
+                Add | Sub | Mul | Div,
+            ) => (Operation::Pair(inner, op), operands),
+            ((Operation::Unary(Unary::RoundEven, F32), &[quotient]), Add) => {
+                match self.parts(quotient)? {
+                    (Operation::Binary(Div, F32), operands) => (Operation::Level, operands),
+                    _ => return None,
+                }
+            }
+            _ => return None,
+        };
+        Some((operation, [operands, &[last]].concat()))
+    }
+
+    fn parts(&self, value: Value) -> Option<(Operation, &[Value])> {
+        match &self.nodes[value.node] {
+            Node::Compute(operation, operands) => Some((*operation, operands)),
+            Node::Load(..) => None,
+        }
     }
 
     /// `yes` where `condition` is not zero, else `no`, bit for bit.

@@ -24,6 +24,10 @@ pub(super) enum Operation {
     Cast(Element, Element),
     Unary(Unary, Element),
     Binary(Binary, Element),
+    /// `second(first(a, b), c)` in f32, for two of the four basic operations.
+    Pair(Binary, Binary),
+    /// `round(a / b) + c` in f32: a quantized value's level.
+    Level,
     Compare(Binary, Element),
     Logical(Binary),
     Select(Element),

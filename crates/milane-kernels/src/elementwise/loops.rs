@@ -32,6 +32,14 @@ pub(super) fn apply(operation: Operation, count: usize, [a, b, c]: [&[u8]; 3], o
         Operation::Binary(op, element) => {
             with_arithmetic!(element, T => binary::<T>(op, cast_slice(a), cast_slice(b), cast_slice_mut(out)))
         }
+        Operation::Pair(first, second) => pair(
+            [first, second],
+            [a, b, c].map(cast_slice),
+            cast_slice_mut(out),
+        ),
+        Operation::Level => {
+            dispatch!(V => zip3::<V>([a, b, c].map(cast_slice), cast_slice_mut(out), #[inline(always)] |a, b, c| (a / b).round() + c))
+        }
         Operation::Compare(op, element) => {
             with_arithmetic!(element, T => compare::<T>(op, cast_slice(a), cast_slice(b), out))
         }
@@ -57,6 +65,43 @@ fn zip<A: Copy, B>(a: &[A], b: &[A], out: &mut [B], f: impl Fn(A, A) -> B) {
     let len = out.len().min(a.len()).min(b.len());
     for i in 0..len {
         out[i] = f(a[i], b[i]);
+    }
+}
+
+#[inline(always)]
+fn zip3<V: Vector>([a, b, c]: [&[f32]; 3], out: &mut [f32], f: impl Fn(V, V, V) -> V) {
+    let (whole, out) = (a.len() - a.len() % V::LANES, &mut out[..a.len()]);
+    let vectors = a
+        .chunks_exact(V::LANES)
+        .zip(b.chunks_exact(V::LANES))
+        .zip(c.chunks_exact(V::LANES));
+    for (((a, b), c), y) in vectors.zip(out.chunks_exact_mut(V::LANES)) {
+        f(V::load(a), V::load(b), V::load(c)).store(y);
+    }
+    if whole < a.len() {
+        let (a, b, c) = (&a[whole..], &b[whole..], &c[whole..]);
+        f(V::load_or(a, 0.0), V::load_or(b, 1.0), V::load_or(c, 1.0)).store_some(&mut out[whole..]);
+    }
+}
+
+fn pair([first, second]: [Binary; 2], operands: [&[f32]; 3], out: &mut [f32]) {
+    macro_rules! then {
+        ($op:tt) => {
+            match second {
+                Binary::Add => then!($op, +),
+                Binary::Sub => then!($op, -),
+                Binary::Mul => then!($op, *),
+                _ => then!($op, /),
+            }
+        };
+        ($first:tt, $second:tt) => {
+            dispatch!(V => zip3::<V>(operands, out, #[inline(always)] |a, b, c| (a $first b) $second c))
+        };
+    }
+    match first {
+        Binary::Add => then!(+),
+        Binary::Sub => then!(-),
+        _ => then!(*),
     }
 }
 

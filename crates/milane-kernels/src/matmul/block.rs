@@ -161,7 +161,8 @@ impl Block<'_> {
         // after the last group is often the next product's weight.
         let most = 16 * self.main.kernel.format.step_bytes();
         main.tile.ahead_step = main.first.1.div_ceil(band.len()).min(most);
-        if m > ROWS {
+        // A shallow tile whose output is at hand would spend longer asking than waiting.
+        if m > ROWS && (steps >= FEW_STEPS || self.cold_output) {
             main.tile.fetch.period = Fetch::period(steps, main.tile.a_step);
         }
         let rows_ahead = if self.main.b.depth < 2 * FEW_STEPS {

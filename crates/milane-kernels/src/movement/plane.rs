@@ -81,13 +81,25 @@ impl Plane {
         // SAFETY: each call passes the columns' own strides; constants let the loop vectorize.
         unsafe {
             match self.columns.strides {
-                [0, to] if to == item => self.copy_with_strides::<N>([0, item]),
+                [0, to] if to == item => self.fill_rows::<N>(),
                 strides if strides == [-item, item] => self.copy_with_strides::<N>([-item, item]),
                 strides if strides == [2 * item, item] => {
                     self.copy_with_strides::<N>([2 * item, item])
                 }
                 strides => self.copy_with_strides::<N>(strides),
             }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn fill_rows<const N: usize>(&self) {
+        for row in 0..self.rows.size {
+            let (from, to) = self.at(row, 0);
+            // SAFETY: the row is one item of the source, and contiguous in the target.
+            unsafe {
+                slice::from_raw_parts_mut(to.cast(), self.columns.size)
+                    .fill(from.cast::<[u8; N]>().read())
+            };
         }
     }
 

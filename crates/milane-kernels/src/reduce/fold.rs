@@ -1,6 +1,12 @@
 //! The inner loops of reductions, on one contiguous tile.
 
-use crate::arithmetic::{Arithmetic, dispatch_floats};
+use bytemuck::{cast_slice, cast_slice_mut};
+
+use crate::{
+    Element,
+    arithmetic::{Arithmetic, dispatch_floats},
+    simd::{Vector, dispatch},
+};
 
 const LANES: usize = 128;
 
@@ -44,6 +50,13 @@ impl Fold {
             self.apply(direction, lanes, totals);
             return self.apply(direction, rest, totals);
         }
+        if T::ELEMENT == Element::F32
+            && direction == Direction::Rows
+            && matches!(self, Self::Max | Self::Min)
+            && tile.len() >= LANES * totals.len()
+        {
+            return dispatch!(V => extremes::<V>(self == Self::Min, cast_slice(tile), cast_slice_mut(totals)));
+        }
         dispatch_floats!(
             T,
             match self {
@@ -53,6 +66,29 @@ impl Fold {
                 Self::Min => fold(direction, tile, totals, identity, T::smaller),
             }
         )
+    }
+}
+
+/// The extremes of long rows. NaN is looked for apart, so that no comparison waits for that test.
+#[inline(always)]
+fn extremes<V: Vector>(is_min: bool, tile: &[f32], totals: &mut [f32]) {
+    let sign = if is_min { -1.0 } else { 1.0 };
+    for (row, total) in tile.chunks_exact(tile.len() / totals.len()).zip(totals) {
+        let (mut maxima, mut nans) = ([V::splat(f32::NEG_INFINITY); 4], [V::zero(); 4]);
+        let groups = row.chunks_exact(4 * V::LANES);
+        // The last group overlaps the one before, which changes no extreme.
+        for group in groups.chain([&row[row.len() - 4 * V::LANES..]]) {
+            for (index, (max, nan)) in maxima.iter_mut().zip(&mut nans).enumerate() {
+                let x = V::load(&group[index * V::LANES..]) * V::splat(sign);
+                (*max, *nan) = (x.max(*max), V::select(x.eq(x), *nan, x));
+            }
+        }
+        let max = maxima[0]
+            .max(maxima[1])
+            .max(maxima[2].max(maxima[3]))
+            .max_lane();
+        let has_nan = (nans[0] + nans[1] + (nans[2] + nans[3])).sum().is_nan();
+        *total = sign * (sign * *total).larger(if has_nan { f32::NAN } else { max });
     }
 }
 
@@ -88,17 +124,17 @@ fn fold_row<T: Copy>(row: &[T], identity: T, op: impl Fn(T, T) -> T + Copy) -> T
     let (groups, rest) = row.as_chunks::<16>();
     let mut total = identity;
     if !groups.is_empty() {
-        let (fours, others) = groups.as_chunks::<4>();
-        let mut lanes = [[identity; 16]; 4];
-        for four in fours {
-            combine(lanes.as_flattened_mut(), four.as_flattened(), op);
+        let (pairs, odd) = groups.as_chunks::<2>();
+        let mut lanes = [
+            odd.first().copied().unwrap_or([identity; 16]),
+            [identity; 16],
+        ];
+        for pair in pairs {
+            combine(lanes.as_flattened_mut(), pair.as_flattened(), op);
         }
         // Hiding the lanes keeps the optimizer from splitting the loop above into short vectors.
         let mut lanes = std::hint::black_box(lanes);
-        for group in others {
-            combine(&mut lanes[0], group, op);
-        }
-        for half in [32, 16, 8, 4, 2, 1] {
+        for half in [16, 8, 4, 2, 1] {
             let (low, high) = lanes.as_flattened_mut().split_at_mut(half);
             combine(low, high, op);
         }

@@ -193,6 +193,16 @@ impl CumulativeSum {
                     };
                     let at = element.bytes((outer * len + first) * inner + columns.start);
                     let tile = &mut tile[..rows * columns.len()];
+                    // SAFETY: the tile lies in this strip, which no other task has.
+                    let target = unsafe { target.slice(at..at + element.bytes(tile.len())) };
+                    if element == T::ELEMENT && rows == 1 {
+                        self.add_row(
+                            cast_slice(&source[at..][..target.len()]),
+                            sums,
+                            cast_slice_mut(target),
+                        );
+                        continue;
+                    }
                     convert(
                         tile.len(),
                         element,
@@ -201,12 +211,22 @@ impl CumulativeSum {
                         cast_slice_mut(tile),
                     );
                     self.scan(tile, sums);
-                    // SAFETY: the tile lies in this strip, which no other task has.
-                    let target = unsafe { target.slice(at..at + element.bytes(tile.len())) };
                     convert(tile.len(), T::ELEMENT, cast_slice(tile), element, target);
                 }
             });
         });
+    }
+
+    /// [`Self::scan`] of one row that needs no conversion, in one pass.
+    fn add_row<T: Arithmetic>(&self, row: &[T], sums: &mut [T], out: &mut [T]) {
+        let exclusive = self.exclusive;
+        dispatch_floats!(
+            T,
+            for ((sum, &x), y) in sums.iter_mut().zip(row).zip(out) {
+                let next = sum.plus(x);
+                (*y, *sum) = (if exclusive { *sum } else { next }, next);
+            }
+        )
     }
 
     fn scan<T: Arithmetic>(&self, tile: &mut [T], sums: &mut [T]) {

@@ -76,6 +76,22 @@ fn assert_close(
 }
 
 #[test]
+fn the_extremes_of_long_rows_pass_nan_on() {
+    for (isa, place) in Isa::available().flat_map(|isa| [0, 77, 199].map(|place| (isa, place))) {
+        let mut x = [1f32; 600];
+        (x[place], x[200 + place], x[400 + place]) = (f32::NAN, 5.0, f32::NEG_INFINITY);
+        for (op, expected) in [
+            (Reduction::Max, [5.0, 1.0]),
+            (Reduction::Min, [1.0, f32::NEG_INFINITY]),
+        ] {
+            let (reduce, mut y) = (Reduce::new(op, Element::F32, &[3, 200], &[1]), [0f32; 3]);
+            isa.scope(|| reduce.run(Pool::serial(), cast_slice(&x), cast_slice_mut(&mut y)));
+            assert!(y[0].is_nan() && y[1..] == expected, "{y:?} on {isa}");
+        }
+    }
+}
+
+#[test]
 fn reductions_over_any_axes_match_f64() {
     type Exact = fn(&[f64]) -> f64;
     let cases: [(Reduction, Element, Exact); 6] = [

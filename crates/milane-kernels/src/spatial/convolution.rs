@@ -6,6 +6,7 @@ use super::{Window, depthwise::Depthwise, direct::Direct, winograd::Winograd};
 use crate::{
     Element, Floats, FloatsMut, Matrix, MatrixMut, Pool, StridedCopy, View,
     matmul::{Epilogue, Precision, Product},
+    simd::MAX_LANES,
     with_scratch,
 };
 
@@ -49,6 +50,31 @@ impl ConvShape {
         self.inputs == 1 && self.outputs == 1
     }
 
+    /// How many groups fill two vectors with their outputs. Multiplying by the zeros between them
+    /// costs less than leaving lanes idle.
+    fn groups_to_join(&self) -> usize {
+        let most = 2 * MAX_LANES / self.outputs;
+        (1..=most)
+            .rfind(|&count| self.groups.is_multiple_of(count))
+            .filter(|_| self.outputs < MAX_LANES)
+            .unwrap_or(1)
+    }
+
+    /// The filter in which each `joined` groups are one.
+    fn block_diagonal(&self, filter: &[f32], joined: usize) -> Vec<f32> {
+        let mut wide = vec![0.0; filter.len() * joined];
+        let runs_in_group = self.outputs * self.depth() / self.inputs;
+        for (index, (run, wide)) in filter
+            .chunks(self.inputs)
+            .zip(wide.chunks_mut(joined * self.inputs))
+            .enumerate()
+        {
+            wide[index / runs_in_group % joined * self.inputs..][..self.inputs]
+                .copy_from_slice(run);
+        }
+        wide
+    }
+
     /// The filter's axes: groups, outputs, height, width, inputs.
     fn filter(&self) -> [usize; 5] {
         [
@@ -63,7 +89,8 @@ impl ConvShape {
 
 #[derive(Clone, Debug)]
 enum Method {
-    Direct(Direct),
+    /// With this many neighbouring groups as one.
+    Direct(Direct, usize),
     Depthwise,
     Winograd(Winograd),
 }
@@ -96,7 +123,29 @@ impl Convolution {
         } else if prepared_once && precision == Precision::F32 && Winograd::suits(&shape) {
             Method::Winograd(Winograd::new(shape))
         } else {
-            Method::Direct(Direct::new(shape, input, precision)?)
+            let joined = if prepared_once {
+                shape.groups_to_join()
+            } else {
+                1
+            };
+            let (groups, inputs, outputs) = (
+                shape.groups / joined,
+                shape.inputs * joined,
+                shape.outputs * joined,
+            );
+            Method::Direct(
+                Direct::new(
+                    ConvShape {
+                        groups,
+                        inputs,
+                        outputs,
+                        ..shape
+                    },
+                    input,
+                    precision,
+                )?,
+                joined,
+            )
         };
         let (sizes, filter) = (
             order.map(|axis| shape.filter()[axis]),
@@ -116,7 +165,7 @@ impl Convolution {
     /// The method's name, for profiles.
     pub fn method(&self) -> &'static str {
         match self.method {
-            Method::Direct(_) => "direct",
+            Method::Direct(..) => "direct",
             Method::Depthwise => "depthwise",
             Method::Winograd(_) => "Winograd",
         }
@@ -125,7 +174,7 @@ impl Convolution {
     /// The type in which [`Self::run`] takes the input.
     pub fn input(&self) -> Element {
         match &self.method {
-            Method::Direct(direct) => direct.input,
+            Method::Direct(direct, _) => direct.input,
             _ => Element::F32,
         }
     }
@@ -133,7 +182,7 @@ impl Convolution {
     /// The size of the prepared filter.
     pub fn prepared_bytes(&self) -> usize {
         match &self.method {
-            Method::Direct(direct) => direct.prepared_bytes(),
+            Method::Direct(direct, _) => direct.prepared_bytes(),
             Method::Depthwise => size_of::<f32>() * self.shape.groups * self.shape.depth(),
             Method::Winograd(winograd) => winograd.prepared_bytes(),
         }
@@ -143,7 +192,10 @@ impl Convolution {
     pub fn prepare(&self, pool: &Pool, filter: &[f32], prepared: &mut [u8]) {
         let count = self.shape.filter().iter().product();
         let mut prepare = |ordered: &[f32]| match &self.method {
-            Method::Direct(direct) => direct.prepare(pool, ordered, prepared),
+            Method::Direct(direct, 1) => direct.prepare(pool, ordered, prepared),
+            Method::Direct(direct, joined) => {
+                direct.prepare(pool, &self.shape.block_diagonal(ordered, *joined), prepared)
+            }
             Method::Depthwise => {
                 prepared[..size_of_val(ordered)].copy_from_slice(cast_slice(ordered))
             }
@@ -176,7 +228,7 @@ impl Convolution {
             * shape.inputs;
         assert_eq!(epilogue.scale, 1.0);
         match (&self.method, input.slice(0..values)) {
-            (Method::Direct(direct), input) => direct.run(pool, input, prepared, epilogue, out),
+            (Method::Direct(direct, _), input) => direct.run(pool, input, prepared, epilogue, out),
             (Method::Depthwise, Floats::F32(input)) => {
                 let filter = cast_slice(prepared);
                 Depthwise {
@@ -205,7 +257,7 @@ impl Convolution {
         epilogues: [&Epilogue; 2],
         out: FloatsMut,
     ) {
-        let (shape, Method::Direct(direct)) = (&next.shape, &self.method) else {
+        let (shape, Method::Direct(direct, _)) = (&next.shape, &self.method) else {
             panic!("the first convolution must be pointwise");
         };
         assert!(
@@ -222,7 +274,7 @@ impl Convolution {
             epilogue: epilogues[1],
             out,
         }
-        .run_on_parts(pool, &|pixels, channels, values| {
+        .run_on_parts(pool, |pixels, channels, values| {
             let weight = direct
                 .panels
                 .view(prepared[0])

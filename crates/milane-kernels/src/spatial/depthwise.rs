@@ -18,7 +18,7 @@ const SUMS: usize = 2048;
 /// The channels in a part of an input that is made on the way: whole panels of any product.
 const PART_CHANNELS: usize = 64;
 /// The most values in such a part, which should stay in the second-level cache.
-const PART_VALUES: usize = 96 << 10;
+const PART_VALUES: usize = 48 << 10;
 
 pub(super) struct Depthwise<'a> {
     pub shape: &'a ConvShape,
@@ -65,7 +65,7 @@ impl Depthwise<'_> {
     pub fn run_on_parts(
         &self,
         pool: &Pool,
-        make: &(dyn Fn(Range<usize>, Range<usize>, &mut [f32]) + Sync),
+        make: impl Fn(Range<usize>, Range<usize>, &mut [f32]) + Sync,
     ) {
         let ConvShape {
             images,
