@@ -13,6 +13,7 @@ from pathlib import Path
 import calls
 import generation
 import graphs
+import operators
 import tokenizing
 import training
 import watching
@@ -24,6 +25,7 @@ TABLES: list[Table] = [
     *tokenizing.TABLES,
     *watching.TABLES,
     *graphs.TABLES,
+    *operators.TABLES,
     *calls.TABLES,
 ]
 PAGE = ROOT / "docs/performance.md"

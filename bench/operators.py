@@ -5,7 +5,6 @@ import argparse
 import os
 import re
 import statistics
-import sys
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from harness import ROOT, Bench
+from harness import ROOT, Bench, Table
 from runtimes import Contest
 
 OPSET = 21
@@ -172,7 +171,8 @@ def movement() -> Iterator[Case]:
 
 
 def products() -> Iterator[Case]:
-    square, padded = Input((512, 512)), {"pads": [1] * 4}
+    square = Input((512, 512))
+    padded: dict[str, Any] = {"pads": [1] * 4}
     yield same("matmul", square, square)
     yield same("matmul, batched", Input((96, 128, 64)), Input((96, 64, 128)))
     yield same("matmul, one row", Input((1, 2048)), weights(2048, 2048))
@@ -213,41 +213,46 @@ def products() -> Iterator[Case]:
             )
 
 
-def main() -> int:
+def timings(bench: Bench, pattern: str = "") -> Iterator[tuple[str, float, float]]:
+    """For each case, its name, milane's milliseconds and ONNX Runtime's."""
+    model = bench.scratch / "operator.onnx"
+    for case in (*elementwise(), *reductions(), *movement(), *products()):
+        if re.search(pattern, case.name):
+            contest = Contest(bench, model, case.save(model), turn_ms=40)
+            turns = [(contest.onnx_runtime(), contest.milane("f32")) for _ in range(bench.rounds)]
+            peer, ours = (
+                statistics.median(it.median for it in side) for side in zip(*turns, strict=True)
+            )
+            yield case.name, ours, peer
+
+
+def summary(bench: Bench) -> list[str]:
+    ratios = {name: peer / ours for name, ours, peer in timings(bench)}
+    slower = "; ".join(f"{name} {ratio:.2f}x" for name, ratio in ratios.items() if ratio < 0.9)
+    return [
+        str(len(ratios)),
+        f"{statistics.geometric_mean(ratios.values()):.2f}x",
+        slower or "none",
+    ]
+
+
+HEADER = ["Work", "Cases", "Over ONNX Runtime, geometric mean", "Under 0.9x"]
+TABLES = [Table("operators", HEADER, {"One operator": summary})]
+
+
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "pattern", nargs="?", default="", help="a regular expression over the names"
-    )
+    parser.add_argument("pattern", nargs="?", default="", help="a regular expression over names")
     parser.add_argument("--milane", type=Path, default=ROOT / "target/release/milane")
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--rounds", type=int, default=3, help="turns for each side")
     args = parser.parse_args()
-    cases = (*elementwise(), *reductions(), *movement(), *products())
-    ratios, failures = [], 0
     print("| Operator | milane, ms | ONNX Runtime, ms | Ratio |\n| --- | ---: | ---: | ---: |")
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(args.milane, args.threads, args.rounds, False, Path(scratch))
-        model = bench.scratch / "operator.onnx"
-        for case in (case for case in cases if re.search(args.pattern, case.name)):
-            contest = Contest(bench, model, case.save(model), turn_ms=40)
-            try:
-                turns = [
-                    (contest.onnx_runtime().median, contest.milane("f32").median)
-                    for _ in range(args.rounds)
-                ]
-            except RuntimeError as error:
-                failures += 1
-                print(f"{case.name}: {error}", file=sys.stderr)
-                continue
-            peer, ours = map(statistics.median, zip(*turns, strict=True))
-            ratios.append(peer / ours)
-            print(f"| {case.name} | {ours:.3f} | {peer:.3f} | {ratios[-1]:.2f}x |", flush=True)
-    if ratios:
-        slower = sum(ratio < 0.9 for ratio in ratios)
-        mean = statistics.geometric_mean(ratios)
-        print(f"\n{len(ratios)} cases: {mean:.2f}x as a geometric mean, {slower} under 0.9x")
-    return min(failures, 1)
+        for name, ours, peer in timings(bench, args.pattern):
+            print(f"| {name} | {ours:.3f} | {peer:.3f} | {peer / ours:.2f}x |", flush=True)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

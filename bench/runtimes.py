@@ -102,6 +102,6 @@ class Contest:
         while self.expected:
             name, expected = self.expected.popitem()
             expected = expected.astype(np.float64)
-            error = np.linalg.norm(outputs[name] - expected) / max(np.linalg.norm(expected), 1e-30)
+            error = np.linalg.norm(outputs[name] - expected) / (np.linalg.norm(expected) + 1e-30)
             if not error <= 1e-3:
                 raise RuntimeError(f"{self.model.name}: {name} is {error:.1e} from ONNX Runtime's")
