@@ -249,6 +249,15 @@ impl Block<'_> {
         main.add(ending.map_or(Lines::ZEROS, |ending| {
             ending.addend.from(rows.start, columns.start)
         }));
+        // Terms that take the same kernel are summed in its registers.
+        let joins = |other: &Kernel| other.format == kernel.format && self.epilogue.scale == 1.0;
+        let second = match second {
+            Some((other, tile)) if joins(other) => {
+                main.then = ptr::from_ref(tile).cast();
+                None
+            }
+            apart => apart,
+        };
         // SAFETY: the caller vouches for the tiles. With an ending, the output and what is added to
         // it hold whole vectors.
         unsafe {

@@ -60,6 +60,8 @@ pub(super) struct Tile<'a> {
     /// It may be null.
     pub bias: *const f32,
     pub clamp: Option<[f32; 2]>,
+    /// A tile whose factors' product is summed with this one's, before the scale. It may be null.
+    pub then: *const Tile<'a>,
 }
 
 impl Tile<'_> {
@@ -93,6 +95,7 @@ impl Tile<'_> {
             adds_bf16: false,
             bias: ptr::null(),
             clamp: None,
+            then: ptr::null(),
         }
     }
 
@@ -346,44 +349,49 @@ fn opaque(#[allow(unused_mut)] mut value: usize) -> usize {
 #[inline(always)]
 unsafe fn multiply<V: Vector, D: Dot<V>, const R: usize, const N: usize>(tile: &Tile) {
     let mut sums = [[V::zero(); N]; R];
-    let (mut b, mut ahead) = (tile.b, tile.ahead);
     // SAFETY: the caller vouches for `R` rows and `N` vectors of every operand, over these steps.
     unsafe {
-        let mut turn = 0;
-        for &tap in tile.taps {
-            let mut along = tap as usize * tile.tap_unit;
-            let end = along + tile.steps * tile.a_step;
-            while along != end {
-                let mut pause = end;
-                if tile.fetch.period > 0 {
-                    tile.fetch.ask::<V, N>(turn, along);
-                    (turn, pause) = (turn + 1, end.min(along + tile.fetch.period * tile.a_step));
-                }
-                while along != pause {
-                    simd::prefetch::<false>(ahead);
-                    for part in 0..D::PARTS {
-                        let mut columns = [V::zero(); N];
-                        for n in 0..N {
-                            columns[n] = D::part(V::read(b.cast::<f32>().add(n * V::LANES)), part);
-                        }
-                        for r in 0..R {
-                            let a = V::splat(
-                                tile.a[r]
-                                    .add(along)
-                                    .cast::<f32>()
-                                    .add(part)
-                                    .read_unaligned(),
-                            );
+        let mut term = Some(tile);
+        while let Some(tile) = term {
+            let (mut b, mut ahead, mut turn) = (tile.b, tile.ahead, 0);
+            for &tap in tile.taps {
+                let mut along = tap as usize * tile.tap_unit;
+                let end = along + tile.steps * tile.a_step;
+                while along != end {
+                    let mut pause = end;
+                    if tile.fetch.period > 0 {
+                        tile.fetch.ask::<V, N>(turn, along);
+                        (turn, pause) =
+                            (turn + 1, end.min(along + tile.fetch.period * tile.a_step));
+                    }
+                    while along != pause {
+                        simd::prefetch::<false>(ahead);
+                        for part in 0..D::PARTS {
+                            let mut columns = [V::zero(); N];
                             for n in 0..N {
-                                sums[r][n] = D::accumulate(sums[r][n], a, columns[n]);
+                                columns[n] =
+                                    D::part(V::read(b.cast::<f32>().add(n * V::LANES)), part);
+                            }
+                            for r in 0..R {
+                                let a = V::splat(
+                                    tile.a[r]
+                                        .add(along)
+                                        .cast::<f32>()
+                                        .add(part)
+                                        .read_unaligned(),
+                                );
+                                for n in 0..N {
+                                    sums[r][n] = D::accumulate(sums[r][n], a, columns[n]);
+                                }
                             }
                         }
+                        along = opaque(along + tile.a_step);
+                        b = b.wrapping_add(tile.b_step);
+                        ahead = ahead.wrapping_add(tile.ahead_step);
                     }
-                    along = opaque(along + tile.a_step);
-                    b = b.wrapping_add(tile.b_step);
-                    ahead = ahead.wrapping_add(tile.ahead_step);
                 }
             }
+            term = tile.then.as_ref();
         }
         store(tile, &sums);
     }

@@ -148,7 +148,7 @@ fn check_random_product(pool: &Pool, rng: &mut Rng, (m, k, n): (usize, usize, us
         activations[rng.usize(..4)]
     };
     let epilogue = Epilogue {
-        scale: 0.5,
+        scale: if plain && m % 2 == 0 { 1.0 } else { 0.5 },
         bias: (rng.u8(..3) == 0).then_some(&bias),
         residual,
         activation,
@@ -186,7 +186,7 @@ fn check_random_product(pool: &Pool, rng: &mut Rng, (m, k, n): (usize, usize, us
         let bias = epilogue.bias.map_or(0.0, |bias| bias[i % n]);
         expected[i / n * out.stride + i % n] = activate(
             activation,
-            0.5 * sum + low_rank[i] + f64::from(bias) + f64::from(added[i]),
+            f64::from(epilogue.scale) * sum + low_rank[i] + f64::from(bias) + f64::from(added[i]),
         );
     }
     out.stored.assert_close(&expected, tolerance(k + rank));
