@@ -27,6 +27,8 @@ TORCH_AVX2 = {
     "ONEDNN_MAX_CPU_ISA": "AVX2",
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
 }
+# Makes glibc keep the memory that PyTorch frees, so that no step waits for fresh pages.
+KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 
 
 def config(family: str, sizes: Sequence[int], heads: Sequence[int]) -> dict[str, Any]:
@@ -57,6 +59,7 @@ class Work:
     """Whether to time int8 products as well."""
     threads: int | None = None
     isa: str = ""
+    peer_keeps_memory: bool = False
 
     def model(self, bench: Bench) -> str:
         path = bench.scratch / "config.json"
@@ -128,6 +131,7 @@ class Peer:
         settings["threads"] = work.threads or self.bench.threads
         settings["bf16"] = self.ours.start["precision"] == "bf16"
         env = TORCH_AVX2 if work.isa == "avx2" else {}
+        env = env | (KEEP_MEMORY if work.peer_keeps_memory else {})
         self.process = self.process or Process([sys.executable, script, json.dumps(settings)], env)
         answer = self.process.ask()
         self.bench.peers.add(f"PyTorch {answer['version']}")
@@ -193,6 +197,7 @@ TABLES = [
         "training",
         {
             "Stories110M, 1 × 256": SMALL,
+            "The same, with PyTorch's allocator tuned": replace(SMALL, peer_keeps_memory=True),
             "Stories110M, 10 × 256": Work(STORIES_110M, 10, 256, 3, "compiled", int8=True),
             "Qwen3-0.6B, 1 × 256": Work(QWEN3, 1, 256, steps=3),
             "SmolLM2-135M with LoRA 8, 4 × 256": LORA,
