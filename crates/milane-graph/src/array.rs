@@ -24,6 +24,25 @@ impl<T: Element> AsRef<[u8]> for Elements<T> {
     }
 }
 
+/// ONNX files leave most weights misaligned. Faulting a large copy in by small pages would take
+/// longer than the rest of loading.
+fn aligned_copy(bytes: &[u8]) -> Result<Bytes> {
+    const HUGE_PAGE: usize = 2 << 20;
+    let len = bytes.len();
+    if len < HUGE_PAGE {
+        let words = bytemuck::pod_collect_to_vec::<u8, u64>(bytes);
+        return Ok(Bytes::from_owner(Elements(words)).slice(..len));
+    }
+    let map = memmap2::MmapMut::map_anon(len + HUGE_PAGE);
+    let mut map = map.map_err(|_| crate::Error::OutOfMemory { bytes: len })?;
+    let start = map.as_ptr().align_offset(HUGE_PAGE);
+    // Only a hint: without it, the copy is the same and slower.
+    #[cfg(target_os = "linux")]
+    let _ = map.advise_range(memmap2::Advice::HugePage, start, len - len % HUGE_PAGE);
+    map[start..][..len].copy_from_slice(bytes);
+    Ok(Bytes::from_owner(map).slice(start..start + len))
+}
+
 impl Array {
     /// Takes `values` without copying them.
     pub fn new<T: Element>(shape: &[usize], values: Vec<T>) -> Result<Self> {
@@ -45,8 +64,7 @@ impl Array {
             bytes.len()
         );
         if !bytes.as_ptr().addr().is_multiple_of(ty.dtype.bytes(1)) {
-            let words = bytemuck::pod_collect_to_vec::<u8, u64>(&bytes);
-            bytes = Bytes::from_owner(Elements(words)).slice(..bytes.len());
+            bytes = aligned_copy(&bytes)?;
         }
         Ok(Self { ty, bytes })
     }

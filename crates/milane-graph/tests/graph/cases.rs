@@ -179,3 +179,13 @@ fn outputs_may_repeat_an_operand_or_an_input_name() {
         [0f32, 0.0, -1.0].map(|value| array(&[1], &[value]))
     );
 }
+
+#[test]
+fn misaligned_data_is_copied_whatever_its_size() {
+    for count in [3, 600_000] {
+        let values: Vec<u32> = (0..count).collect();
+        let bytes = bytes::Bytes::from([&[0], bytemuck::cast_slice::<u32, u8>(&values)].concat());
+        let array = Array::from_bytes(Type::new(DataType::U32, [values.len()]), bytes.slice(1..));
+        assert!(array.unwrap().values::<u32>().unwrap() == values);
+    }
+}
