@@ -80,6 +80,25 @@ fn functions_are_within_a_few_ulps_everywhere() {
 }
 
 #[test]
+fn gelu_follows_erf_and_keeps_its_limits() {
+    let mut x: Vec<f32> = (-4000..6000).map(|step| step as f32 / 1000.0).collect();
+    x.extend([f32::INFINITY, f32::NEG_INFINITY, f32::NAN]);
+    let mut y = x.clone();
+    for isa in Isa::available() {
+        isa.scope(|| loops::unary_f32(Unary::Gelu, &x, &mut y));
+        let (finite, limits) = y.split_at(x.len() - 3);
+        for (&x, &y) in x.iter().zip(finite) {
+            let exact = f64::from(x) * (1.0 + erf(f64::from(x) / std::f64::consts::SQRT_2)) / 2.0;
+            assert!(
+                (f64::from(y) - exact).abs() <= 3e-6 * exact.abs() + 1e-8,
+                "gelu({x}) = {y} on {isa}"
+            );
+        }
+        assert!(limits[..2] == [f32::INFINITY, 0.0] && limits[2].is_nan());
+    }
+}
+
+#[test]
 fn pow_follows_c() {
     let x = samples();
     let exponents = [

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::fetch::Lines;
 use crate::{
-    Floats, FloatsMut, Matrix, MatrixMut,
+    Floats, Matrix, MatrixMut,
     simd::{Vector, dispatch, math},
 };
 
@@ -171,9 +171,6 @@ impl Epilogue<'_> {
         match self.activation {
             Activation::Identity => each!(x => x),
             Activation::Clamp { min, max } => each!(x => V::splat(max).min(V::splat(min).max(x))),
-            Activation::Gelu if matches!(out.row(0), FloatsMut::Bf16(_)) => {
-                each!(x => math::gelu_for_bf16(x))
-            }
             Activation::Gelu => each!(x => math::gelu(x)),
             Activation::Silu => each!(x => math::silu(x)),
             Activation::HardSwish => each!(x => math::hard_swish(x)),

@@ -104,54 +104,8 @@ pub fn gelu<V: Vector>(x: V) -> V {
     V::zero().max(x) - (polynomial(t, RATIO) * (a * t * power)).scale_by_power_of_two(whole)
 }
 
-/// [`gelu`] to a quarter of bf16's rounding error, for a result that is stored as bf16.
-#[inline(always)]
-pub(crate) fn gelu_for_bf16<V: Vector>(x: V) -> V {
-    // Minimax fits of log2 Φ(-a) for a from 0 to 6, and of 2^f for f from 0 to 1.
-    const LOG_TAIL: [f32; 6] = [
-        -0.000_201_69,
-        0.004_467_68,
-        -0.042_833_31,
-        -0.472_783_74,
-        -1.144_402_2,
-        -1.000_531,
-    ];
-    const POWER: [f32; 4] = [0.078_024_87, 0.226_067_68, 0.695_832_8, 0.999_925_4];
-    let distance = x.abs().min(V::splat(6.0));
-    let log = polynomial(distance, LOG_TAIL);
-    let whole = log.floor();
-    let tail = polynomial(log - whole, POWER).scale_by_power_of_two(whole);
-    (-distance).mul_add(tail, V::zero().max(x))
-}
-
 /// x · clamp(x + 3, 0, 6) / 6.
 #[inline(always)]
 pub(crate) fn hard_swish<V: Vector>(x: V) -> V {
     x * V::zero().max(V::splat(6.0).min(x + V::splat(3.0))) / V::splat(6.0)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::simd::{MAX_LANES, dispatch};
-
-    #[test]
-    fn gelu_for_bf16_is_well_within_its_rounding() {
-        let both = |x: f32| {
-            let mut lanes = [[0.0; MAX_LANES]; 2];
-            dispatch!(V => {
-                gelu_for_bf16(V::splat(x)).store(&mut lanes[0]);
-                gelu(V::splat(x)).store(&mut lanes[1]);
-            });
-            lanes.map(|lanes| lanes[0])
-        };
-        for step in -9000..9000 {
-            let [rough, exact] = both(step as f32 / 1000.0);
-            assert!(
-                (rough - exact).abs() <= exact.abs() / 2000.0 + 1e-8,
-                "{rough} against {exact}"
-            );
-        }
-        assert!(both(f32::NAN)[0].is_nan() && both(f32::INFINITY)[0] == f32::INFINITY);
-    }
 }
