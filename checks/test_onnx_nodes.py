@@ -104,10 +104,10 @@ def test_each_case_passes_or_is_refused_cleanly(milane, cases, tmp_path, capsys)
         counts = Counter(pool.map(attempt, cases))
     with capsys.disabled():
         print(f"\nONNX node tests: {dict(counts)}")
-    known = {case.name for case in cases if re.search("|".join(DIFFERENCES), case.name)}
-    unknown = [f"{name}: {cause}" for name, cause in failures.items() if name not in known]
+    known = "|".join(DIFFERENCES)
+    unknown = [f"{name}: {cause}" for name, cause in failures.items() if not re.search(known, name)]
     assert not unknown, "\n".join(unknown)
-    assert known == set(failures)
+    assert all(any(re.search(pattern, name) for name in failures) for pattern in DIFFERENCES)
     assert counts["passed"] > len(cases) / 2
 
 
