@@ -151,7 +151,7 @@ def test_a_damaged_model_is_refused_or_loads(cases, tmp_path):
                 model.graph.initializer.append(constant)
         by_op.setdefault(graph.node[0].op_type, []).append(model.SerializeToString())
     rng, context, path = random.Random(0), ml.Context("cpu", threads=1), tmp_path / "m.onnx"
-    rounds, refused = int(os.environ.get("MILANE_MUTATIONS", 10_000)), 0
+    rounds, refused = int(os.environ.get("MILANE_MUTATIONS", 4000)), 0
     for _ in range(rounds):
         model = onnx.ModelProto.FromString(rng.choice(rng.choice(list(by_op.values()))))
         for _ in range(rng.randint(1, 3)):

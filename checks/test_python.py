@@ -277,6 +277,8 @@ def test_training_and_generation_match_the_command(milane, corpus, tmp_path):
 
 
 def test_ctrl_c_saves_the_run_and_other_threads_go_on(corpus, tmp_path):
+    # A shell's background job starts with SIGINT ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     has_begun = threading.Event()
     threading.Thread(
         target=lambda: has_begun.wait() and os.kill(os.getpid(), signal.SIGINT)
