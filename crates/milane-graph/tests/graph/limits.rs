@@ -74,6 +74,10 @@ fn the_limits_cover_those_that_web_platform_tests_requires() {
     let ours = serde_json::to_value(limits()).unwrap();
     for (op, operands) in required.as_object().unwrap() {
         for (name, required) in operands.as_object().unwrap() {
+            // It requires nothing of l2Pool2d.
+            if required["dataTypes"] == Value::Array(Vec::new()) {
+                continue;
+            }
             // The specification calls the operand of isNaN and isInfinite `a`.
             let ours = ours[op].get(name).unwrap_or(&ours[op]["a"]);
             let (types, rank) = (
