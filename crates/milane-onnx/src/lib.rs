@@ -27,6 +27,8 @@ mod ops;
 mod ports;
 mod proto;
 mod tensor;
+#[cfg(test)]
+mod tests;
 
 pub use model::{Model, NEWEST_OPSET};
 pub use ops::supported_ops;
