@@ -23,7 +23,8 @@ def run(*command, **options):
 
 @pytest.fixture(scope="module")
 def libraries():
-    run("cargo", "build", "-q", "-p", "milane-c", cwd=ROOT)
+    # The whole workspace, since one crate alone would compile its dependencies again.
+    run("cargo", "build", "-q", "--workspace", cwd=ROOT)
     return ROOT / "target/debug"
 
 
