@@ -1,7 +1,8 @@
 //! Shares the weight gradients between the device and the CPU.
 //!
 //! A product that only updates host state is needed by no later program, so the CPU can compute it
-//! while the device goes on. The dispatch then takes as long as the busier of the two.
+//! while the device goes on. The dispatch then takes as long as the busier of the two, and the
+//! CPU's time includes fetching what it needs.
 
 use std::cmp::Reverse;
 use std::collections::HashSet;
@@ -25,33 +26,34 @@ impl Placement<'_> {
                 .map(|(_, node)| flops(graph, node))
                 .sum::<u64>()
         });
-        let mut products: Vec<_> = on_device
+        let products = on_device
             .into_iter()
-            .filter(|(_, node)| matches!(node.op, Op::MatMul(_)))
+            .filter(|(_, node)| matches!(node.op, Op::MatMul(_)));
+        let mut products: Vec<_> = products
+            .filter_map(|(id, node)| Some((node, self.way_to_host_state(id)?)))
             .collect();
-        products.sort_by_key(|(_, node)| Reverse(flops(graph, node)));
-        let seconds = |device_flops, host_flops| {
-            costs
-                .seconds(device_flops, 0)
-                .max(HOST.seconds(host_flops, 0))
+        products.sort_by_key(|(node, _)| Reverse(flops(graph, node)));
+        let bytes = |value| device.bytes(graph.ty(value)) as u64;
+        let seconds = |device_flops, host_flops, host_bytes| {
+            let host = HOST.seconds(host_flops, 0) + HOST.seconds(0, host_bytes);
+            costs.seconds(device_flops, 0).max(host)
         };
-        let (bytes, mut fetched) = (|value| device.bytes(graph.ty(value)), HashSet::new());
-        for (id, node) in products {
-            let Some(chain) = self.way_to_host_state(id) else {
-                continue;
-            };
+        // The host reads a product's result if the device computes it, and otherwise its operands.
+        let mut host_bytes: u64 = products.iter().map(|(node, _)| bytes(node.output())).sum();
+        let mut fetched = HashSet::new();
+        for (node, chain) in products {
             let work = flops(graph, node);
-            let operands: usize = node
-                .inputs()
-                .filter(|value| !fetched.contains(value))
-                .map(bytes)
-                .sum();
-            let more_traffic =
-                HOST.seconds(0, operands.saturating_sub(bytes(node.output())) as u64);
-            if seconds(device_flops - work, host_flops + work) + more_traffic
-                < seconds(device_flops, host_flops)
+            let operands = node.inputs().filter(|value| !fetched.contains(value));
+            let traffic = host_bytes + operands.map(bytes).sum::<u64>() - bytes(node.output());
+            let shared = (device_flops - work, host_flops + work, traffic);
+            // Both sides draw on one memory, so more traffic must also save more than it takes.
+            let repays = HOST.seconds(0, traffic.saturating_sub(host_bytes))
+                < work as f64 / costs.flops_per_second;
+            if repays
+                && seconds(shared.0, shared.1, shared.2)
+                    < seconds(device_flops, host_flops, host_bytes)
             {
-                (device_flops, host_flops) = (device_flops - work, host_flops + work);
+                (device_flops, host_flops, host_bytes) = shared;
                 fetched.extend(node.inputs());
                 chain
                     .into_iter()
@@ -61,25 +63,28 @@ impl Placement<'_> {
     }
 
     /// The node and the reshapes after it, if they lead only to an update of host state.
-    fn way_to_host_state(&self, id: NodeId) -> Option<Vec<NodeId>> {
-        let nodes = self.graph.nodes();
+    fn way_to_host_state(&self, mut id: NodeId) -> Option<Vec<NodeId>> {
+        let (nodes, mut way) = (self.graph.nodes(), Vec::new());
         let readers = |value: Value| {
             self.destinations[value.index()]
                 .is_none()
                 .then(|| &self.readers[value.index()][..])
         };
-        let &[reader] = readers(nodes[id].output())? else {
-            return None;
-        };
-        let result = nodes[reader].output();
-        match nodes[reader].op {
-            Op::Reshape(_) => Some([vec![id], self.way_to_host_state(reader)?].concat()),
-            Op::Update(_)
-                if self.side(result) == Some(Side::Host) && readers(result)?.is_empty() =>
-            {
-                Some(vec![id])
+        loop {
+            way.push(id);
+            let &[reader] = readers(nodes[id].output())? else {
+                return None;
+            };
+            let result = nodes[reader].output();
+            match nodes[reader].op {
+                Op::Reshape(_) => id = reader,
+                Op::Update(_)
+                    if self.side(result) == Some(Side::Host) && readers(result)?.is_empty() =>
+                {
+                    return Some(way);
+                }
+                _ => return None,
             }
-            _ => None,
         }
     }
 }

@@ -388,3 +388,25 @@ fn a_spent_budget_of_compiles_leaves_the_cpu() -> Result<()> {
     assert_eq!(context.counters().unwrap().compiles, 100);
     Ok(())
 }
+
+#[test]
+fn a_weight_gradient_stays_on_the_engine_if_fetching_its_operands_would_hold_it_up() -> Result<()> {
+    // By their arithmetic alone, the CPU would have time for three of the ten.
+    let on_host = |rows: usize, width: usize| -> Result<usize> {
+        let builder = Builder::new();
+        let input =
+            |name: String| builder.input_as(&name, Type::f32([rows, width]), Role::Activation);
+        for at in 0..10 {
+            let gradient = input(format!("dy{at}"))?.transposed_matmul(input(format!("x{at}"))?)?;
+            builder
+                .state(&at.to_string(), gradient.ty(), Role::Plain)?
+                .update(Update::Add, gradient)?;
+        }
+        let plan = engine(milane::Chip::M4, true)
+            .build(&builder.build_updates()?)?
+            .explain(&[])?;
+        Ok(plan.on_host().filter(|op| op.op == "matmul").count())
+    };
+    assert_eq!([on_host(2048, 512)?, on_host(4096, 64)?], [2, 0]);
+    Ok(())
+}
