@@ -226,6 +226,9 @@ impl Runner {
         }
         self.unbind();
         if self.is_joined() {
+            // A longer chunk's program serves shorter ones too, and saves their copy of the weights.
+            self.programs
+                .retain(|&(_, seq), _| seq == 1 || seq >= window.seq);
             self.body = vec![self.call(Block::Whole, 0, window)?];
         } else {
             let last = self.config().layers - 1;
