@@ -2,10 +2,13 @@
 
 use std::{env, path::PathBuf};
 
-/// `$MILANE_CACHE`, or `milane` in the user's cache directory. It may not exist yet.
+/// `$MILANE_CACHE`, if it is set.
+pub(crate) fn named_directory() -> Option<PathBuf> {
+    let named = env::var_os("MILANE_CACHE").filter(|path| !path.is_empty());
+    named.map(PathBuf::from)
+}
+
+/// That, or `milane` in the user's cache directory. It may not exist yet.
 pub(crate) fn cache_directory() -> Option<PathBuf> {
-    let chosen = env::var_os("MILANE_CACHE").filter(|path| !path.is_empty());
-    chosen
-        .map(PathBuf::from)
-        .or_else(|| Some(dirs::cache_dir()?.join("milane")))
+    named_directory().or_else(|| Some(dirs::cache_dir()?.join("milane")))
 }

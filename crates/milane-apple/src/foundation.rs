@@ -59,6 +59,17 @@ pub(crate) fn system_build() -> String {
     })
 }
 
+/// Older systems cannot compile the MIL that we write, on either route.
+pub(crate) fn require_recent_system() -> Result<(), String> {
+    if objc2::available!(macos = 15.0, ios = 18.0, ..) {
+        return Ok(());
+    }
+    Err(format!(
+        "it needs macOS 15 or iOS 18, not {}",
+        system_build()
+    ))
+}
+
 pub(crate) fn file_url(path: &Path) -> Retained<NSURL> {
     NSURL::fileURLWithPath(&NSString::from_str(&path.to_string_lossy()))
 }

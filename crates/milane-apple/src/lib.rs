@@ -3,6 +3,8 @@
 //! Each backend sits on a `Driver` trait that passes only bytes and [`Surface`]s. Apple's
 //! frameworks implement the traits on a Mac or an iPhone, and `milane-sim` does anywhere, so all
 //! decisions are made, and tested, in portable code.
+//!
+//! Only what the crate `milane` re-exports is stable; the rest may change in any release.
 
 pub mod ane;
 mod cache;

@@ -4,6 +4,8 @@
 //! functions is then written as [`Text`] for the Neural Engine or as a [`Package`] for Core ML.
 //! The same program always gives the same bytes.
 //!
+//! This crate is a part of `milane`, and its own API may change in any release.
+//!
 //! ```
 //! use milane_mil::{Builder, Program, Type};
 //!

@@ -3,6 +3,8 @@
 //! [`Ane`] and [`CoreMl`] implement the driver traits of `milane-apple`. They parse the very bytes
 //! that Apple's frameworks would get, enforce the rules that have been published for each chip, and
 //! compute the results, fp16 losses included. They say nothing about speed.
+//!
+//! This crate is a part of `milane`, and its own API may change in any release.
 
 #![forbid(unsafe_code)]
 

@@ -1,9 +1,10 @@
 //! What both drivers are built on: threads, working memory, faults and counts.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use milane_kernels::Pool;
+use parking_lot::{Mutex, MutexGuard};
 use serde::Serialize;
 
 use crate::eval::Memory;
@@ -43,11 +44,6 @@ struct Schedule {
     occasions: HashMap<Failure, u64>,
 }
 
-/// Counts and scratch memory stay usable after a panic elsewhere.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 impl Machine {
     pub fn new(settings: Settings) -> Arc<Self> {
         let pool = Pool::new(settings.threads);
@@ -66,16 +62,16 @@ impl Machine {
 
     /// The working memory. Holding it is the right to run: a die does one thing at a time.
     pub fn memory(&self) -> MutexGuard<'_, Memory> {
-        lock(&self.memory)
+        self.memory.lock()
     }
 
     pub fn statistics(&self) -> MutexGuard<'_, Statistics> {
-        lock(&self.statistics)
+        self.statistics.lock()
     }
 
     /// Counts one occasion for `failure`, and says whether it happens now.
     pub fn suffers(&self, failure: Failure) -> bool {
-        let Schedule { faults, occasions } = &mut *lock(&self.schedule);
+        let Schedule { faults, occasions } = &mut *self.schedule.lock();
         let occasion = occasions.entry(failure).or_default();
         *occasion += 1;
         faults
@@ -85,7 +81,7 @@ impl Machine {
 
     /// Adds `fault`, whose occasions count from the next one.
     pub fn inject(&self, Fault { failure, occasions }: Fault) {
-        let mut schedule = lock(&self.schedule);
+        let mut schedule = self.schedule.lock();
         let past = schedule.occasions.get(&failure).copied().unwrap_or(0);
         let occasions =
             occasions.start().saturating_add(past)..=occasions.end().saturating_add(past);

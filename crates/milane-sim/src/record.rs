@@ -4,13 +4,12 @@
 //! `<hash>.safetensors`. One for the Neural Engine also keeps its text, as `<hash>/model.mil`.
 
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
 
 use milane_mil::{DType, Package, Port, Text};
+use parking_lot::Mutex;
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 
-use crate::machine::lock;
 use crate::{Result, Settings};
 
 /// NumPy would take minutes over larger values.
@@ -46,13 +45,15 @@ impl Recording {
     }
 
     pub fn wants_values(&self) -> bool {
-        lock(&self.stem).is_some()
+        self.stem.lock().is_some()
     }
 
     /// Writes the dense values of a run of `function`, if it is the first and they are small.
     pub fn finish(&self, function: &str, values: &[(Port, &[u8])]) -> Result<()> {
         let size: usize = values.iter().map(|(_, bytes)| bytes.len()).sum();
-        let Some(path) = lock(&self.stem)
+        let Some(path) = self
+            .stem
+            .lock()
             .take()
             .filter(|_| size <= MAX_VALUE_BYTES)
             .map(|stem| stem.with_extension("safetensors"))

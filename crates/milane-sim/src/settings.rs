@@ -219,7 +219,7 @@ impl Settings {
     }
 
     /// Adds a fault.
-    pub fn with_fault(mut self, fault: Fault) -> Self {
+    fn with_fault(mut self, fault: Fault) -> Self {
         self.faults.push(fault);
         self
     }

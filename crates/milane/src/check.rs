@@ -1,6 +1,6 @@
 //! Compares a device with the CPU, and finds the op at which they part.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 
 use milane_graph::NodeId;
@@ -17,6 +17,7 @@ const TOLERANCE: f64 = 0.04;
 
 /// What [`Executable::check`] found.
 #[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
 pub struct Check {
     /// The device, in words.
     pub device: String,
@@ -32,6 +33,7 @@ pub struct Check {
 
 /// One output of a [`Check`].
 #[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
 pub struct OutputCheck {
     /// The port's name.
     pub name: String,
@@ -42,6 +44,7 @@ pub struct OutputCheck {
 
 /// The first op whose result on the device is wrong.
 #[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
 pub struct Culprit {
     /// Its name and label.
     pub op: String,
@@ -162,10 +165,9 @@ impl Search<'_> {
             self.graph.readers(),
         );
         let copies = copy_nodes(&builder, graph, last + 1)?;
-        let is_needed = |value: &&Value| {
-            readers[value.index()].last() > Some(&last)
-                || graph.outputs().iter().any(|port| port.value == **value)
-        };
+        let outputs: HashSet<_> = graph.outputs().iter().map(|port| port.value).collect();
+        let is_needed =
+            |value: &&Value| readers[value.index()].last() > Some(&last) || outputs.contains(value);
         let made = graph.nodes()[..=last]
             .iter()
             .filter(|node| !node.op.is_source())

@@ -1,10 +1,11 @@
 //! Compiled graphs, and their dispatch.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
 use milane_graph::{Backend, Program};
 use parking_lot::Mutex;
+use smallvec::smallvec;
 
 use crate::locks::{PerPort, lock};
 use crate::partition::{Arithmetic, Partitioned};
@@ -341,36 +342,27 @@ impl Executable {
     }
 }
 
-fn in_port_order<'a, T>(
+pub(crate) fn in_port_order<'a, T>(
     kind: &str,
     ports: &[Port],
     named: &[(&str, &'a T)],
 ) -> Result<PerPort<&'a T>> {
-    let names = || ports.iter().map(|port| &port.name).collect::<Vec<_>>();
-    if let Some((name, _)) = named
-        .iter()
-        .find(|(name, _)| ports.iter().all(|port| port.name != *name))
-    {
-        return Err(Error::Type(format!(
-            "the graph has no {kind} {name:?}, only {:?}",
-            names()
-        )));
-    }
-    let find = |port: &Port| {
-        let mut matches = named.iter().filter(|(name, _)| *name == port.name);
-        match (matches.next(), matches.next()) {
-            (Some(&(_, item)), None) => Ok(item),
-            (None, _) => Err(Error::Type(format!(
-                "the {kind} {:?} is missing",
-                port.name
-            ))),
-            _ => Err(Error::Type(format!(
-                "the {kind} {:?} is given twice",
-                port.name
-            ))),
+    let fault = |name: &str, fault| Error::Type(format!("the {kind} {name:?} {fault}"));
+    let positions: HashMap<_, _> = ports.iter().map(|port| &*port.name).zip(0..).collect();
+    let mut items: PerPort<_> = smallvec![None; ports.len()];
+    for &(name, item) in named {
+        let &at: &usize = positions.get(name).ok_or_else(|| {
+            let names = Vec::from_iter(ports.iter().map(|port| &port.name));
+            Error::Type(format!("the graph has no {kind} {name:?}, only {names:?}"))
+        })?;
+        if items[at].replace(item).is_some() {
+            return Err(fault(name, "is given twice"));
         }
-    };
-    ports.iter().map(find).collect()
+    }
+    let found = ports.iter().zip(items);
+    found
+        .map(|(port, item)| item.ok_or_else(|| fault(&port.name, "is missing")))
+        .collect()
 }
 
 impl std::fmt::Debug for Executable {

@@ -10,6 +10,7 @@ use crate::{Context, Counters, Graph};
 
 /// What [`Executable::explain`](crate::Executable::explain) found.
 #[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
 pub struct Explanation {
     /// The device, in words.
     pub device: String,
@@ -25,6 +26,7 @@ pub struct Explanation {
 
 /// Ops that run together.
 #[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
 pub struct Piece {
     /// Whether they run on the device beside the CPU.
     pub on_device: bool,
@@ -36,6 +38,7 @@ pub struct Piece {
 
 /// One op of a [`Piece`].
 #[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
 pub struct Placed {
     /// The WebNN name.
     pub op: &'static str,
@@ -47,6 +50,7 @@ pub struct Placed {
 
 /// Seconds by a cost model. It is never a measurement.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+#[non_exhaustive]
 pub struct Estimate {
     /// The device's programs.
     pub device_seconds: f64,

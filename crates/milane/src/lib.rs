@@ -54,8 +54,7 @@ pub use milane_apple::coreml::{
     ComputeUnits, CoreMl, Diagnostics as CoreMlLoad, Options as CoreMlOptions, Processor,
     Route as CoreMlRoute, Statistics as CoreMlStatistics,
 };
-pub use milane_apple::{Chip, Surface};
-pub use milane_apple::{PowerMeter, Watts};
+pub use milane_apple::{Chip, PowerMeter, Surface, Watts};
 pub use milane_cpu::{Cpu, StepTime};
 pub use milane_graph::{
     Array, Builder, Costs, Counters, DataType, Delivery, Dim, Element, Error, Format, Graph,

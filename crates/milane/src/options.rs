@@ -21,6 +21,7 @@ use crate::{Capabilities, Chip, CoreMlOptions, Precision};
 )]
 #[serde(rename_all = "kebab-case")]
 #[strum(serialize_all = "kebab-case")]
+#[non_exhaustive]
 pub enum Device {
     /// The best device that works here, by the hints and the precision.
     #[default]
@@ -65,6 +66,7 @@ pub enum PowerPreference {
 /// Which forms a Neural Engine's programs may use.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum AnePlan {
     /// All that this engine's probes have passed.
     #[default]
@@ -77,6 +79,8 @@ pub enum AnePlan {
 }
 
 /// The settings of a [`Context`](crate::Context).
+///
+/// Any release may add a field, so end a literal with `..Default::default()`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Options {
     /// The device. One that is named and unavailable is an error.

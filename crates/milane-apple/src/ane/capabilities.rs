@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 /// A faster or simpler form that some engines or systems get wrong, and that a probe can unlock.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum Feature {
     /// Ports of any width, with rows padded to 64 bytes. Safe: multiples of 32, from 64 up.
     AnyWidth,

@@ -43,7 +43,7 @@ pub struct DeviceInfo {
     pub chip: Option<Chip>,
     /// The system's name for the architecture, such as `h16g`.
     pub architecture: String,
-    /// The system's build, such as `24G84`.
+    /// The system's build, such as `Version 15.5 (Build 24F74)`.
     pub build: String,
     /// Whether this is the simulator.
     pub simulated: bool,

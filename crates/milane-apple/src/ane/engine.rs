@@ -2,13 +2,13 @@
 
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
 
 use milane_graph::{Counters, Error, Result};
 use milane_kernels::Pool;
 use milane_mil::content_hash;
+use parking_lot::Mutex;
 
 use super::driver::{self, Blob, DeviceInfo, Driver};
 
@@ -16,8 +16,6 @@ use super::driver::{self, Blob, DeviceInfo, Driver};
 const MAX_COMPILES: usize = 100;
 const MAX_LOADED: usize = 64;
 const HEAVY_BYTES: usize = 32 << 20;
-/// A failed compile restarts the system's compiler service, and a burst of them stalls it.
-const REST_AFTER_FAILURE: Duration = Duration::from_secs(15);
 
 type Loaded = Arc<dyn driver::Program>;
 
@@ -41,7 +39,6 @@ struct Library {
     programs: HashMap<String, Result<Loaded, driver::Error>>,
     /// Those with large constants, which are not worth keeping idle.
     heavy: HashSet<String>,
-    failed_at: Option<Instant>,
     copies: Option<PathBuf>,
 }
 
@@ -77,14 +74,14 @@ impl Engine {
     /// From now on, writes each new program into a folder of its own under `directory`: as the
     /// MIL text and blobs that the engine gets, and as `model.mlpackage`.
     pub(super) fn write_programs_to(&self, directory: &Path) {
-        lock(&self.library).copies = Some(directory.to_owned());
+        self.library.lock().copies = Some(directory.to_owned());
     }
 
     /// Compiles and loads `program`, unless that has been done.
     pub(super) fn load(&self, program: &milane_mil::Program) -> Result<Loaded> {
         let text = program.to_text();
         let name = content_hash([text.source.as_bytes()]);
-        let mut library = lock(&self.library);
+        let mut library = self.library.lock();
         if let Some(directory) = &library.copies {
             write_copy(program, &text, &directory.join(&name[..12]))?;
         }
@@ -93,22 +90,12 @@ impl Engine {
         }
         library.unload_idle(|name, heavy| heavy.contains(name));
         self.make_room(&mut library)?;
-        if let Some(failed_at) = library
-            .failed_at
-            .take()
-            .filter(|_| !self.device().simulated)
-        {
-            std::thread::sleep(REST_AFTER_FAILURE.saturating_sub(failed_at.elapsed()));
-        }
         let blobs: Vec<_> = text
             .weights
             .iter()
             .map(|(name, bytes)| Blob { name, bytes })
             .collect();
         let loaded = self.driver.load(&text.source, &blobs).map(Loaded::from);
-        if let Err(driver::Error::Compile(_) | driver::Error::InvalidProgram(_)) = loaded {
-            library.failed_at = Some(Instant::now());
-        }
         if blobs.iter().map(|blob| blob.bytes.len()).sum::<usize>() > HEAVY_BYTES {
             library.heavy.insert(name.clone());
         }
@@ -190,9 +177,4 @@ impl From<driver::Error> for Error {
             _ => Self::Operation(error.to_string()),
         }
     }
-}
-
-/// Nothing that this module guards is left half-changed by a panic.
-pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

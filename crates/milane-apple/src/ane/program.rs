@@ -1,15 +1,16 @@
 //! A loaded program, and one dispatch of it.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 
 use milane_graph::{Buffer, Counters, DataType, Error, Graph, Result, Role, Storage};
 use milane_mil::{Function, Op};
+use parking_lot::Mutex;
 
 use super::Capabilities;
 use super::driver::{self, Request, Symbol};
 use super::emit::LARGEST;
-use super::engine::{Engine, lock};
+use super::engine::Engine;
 use super::lower::{STATUS, Status, lower};
 use super::ports::Side;
 use super::tensor::Tensor;
@@ -176,7 +177,7 @@ impl milane_graph::Program for Program {
         outputs: &mut [&mut Buffer],
         _state: &mut [&mut Buffer],
     ) -> Result<()> {
-        let Session { status, requests } = &mut *lock(&self.session);
+        let Session { status, requests } = &mut *self.session.lock();
         let inputs = inputs
             .iter()
             .map(|buffer| Tensor::of(buffer))

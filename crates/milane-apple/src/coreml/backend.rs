@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::fs;
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
 use milane_graph::{
     Accelerator, Backend, Buffer, Counters as Totals, DataType, Error, Graph, NodeId, Op,
@@ -11,6 +11,7 @@ use milane_graph::{
 };
 use milane_mil::Package;
 use milane_mil::lower::{self, Lowered};
+use parking_lot::Mutex;
 
 use super::{
     Diagnostics, Faults, Options, Statistics,
@@ -23,7 +24,10 @@ use super::{
     statistics::Counters,
     tensor::Tensor,
 };
-use crate::{Surface, cache::cache_directory};
+use crate::{
+    Surface,
+    cache::{cache_directory, named_directory},
+};
 
 /// How many of the latest loads are remembered.
 const MAX_LOADS: usize = 256;
@@ -45,13 +49,12 @@ struct Shared {
 
 impl CoreMl {
     /// A backend over `driver`. It narrows float32 only if `precision` allows float16 or less.
+    #[doc(hidden)]
     pub fn new(driver: Arc<dyn Driver>, options: Options, precision: Precision) -> Self {
-        let usual = || {
-            Some(cache_directory()?.join(if driver.is_simulated() {
-                "coreml-sim"
-            } else {
-                "coreml"
-            }))
+        // A simulated compile is only a copy, which is not worth the user's disk unasked.
+        let usual = || match driver.is_simulated() {
+            true => Some(named_directory()?.join("coreml-sim")),
+            false => Some(cache_directory()?.join("coreml")),
         };
         let cache = match (&options.compiled, options.cache_bytes) {
             (Some(directory), _) => Some(Cache {
@@ -93,11 +96,12 @@ impl CoreMl {
 
     /// How each model was loaded, oldest first. The latest 256 are kept.
     pub fn loads(&self) -> Vec<Diagnostics> {
-        let loads = self.0.loads.lock().unwrap_or_else(PoisonError::into_inner);
+        let loads = self.0.loads.lock();
         loads.iter().cloned().collect()
     }
 
     /// Core ML itself.
+    #[doc(hidden)]
     pub fn driver(&self) -> &dyn Driver {
         &*self.0.driver
     }
@@ -139,6 +143,7 @@ impl CoreMl {
     }
 
     /// Compiles `package` into the `.mlmodelc` at `path`, which does not exist yet.
+    #[doc(hidden)]
     pub fn compile_to(&self, package: &Package, path: &Path) -> Result<()> {
         let compiled = Compiled::temporary(self.driver(), package, path.parent().unwrap_or(path));
         let compiled = compiled.map_err(|cause| Error::Operation(cause.to_string()))?;
@@ -146,6 +151,7 @@ impl CoreMl {
     }
 
     /// Loads a graph that has been lowered already.
+    #[doc(hidden)]
     pub fn load(&self, graph: &Graph, lowered: &Lowered) -> Result<Box<dyn milane_graph::Program>> {
         let Shared {
             driver,
@@ -207,7 +213,7 @@ impl CoreMl {
         };
         log::log!(level, "{diagnostics}");
         self.counters().with(|counts| counts.loads += 1);
-        let mut loads = self.0.loads.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut loads = self.0.loads.lock();
         if loads.len() == MAX_LOADS {
             loads.pop_front();
         }
@@ -228,7 +234,7 @@ impl Backend for CoreMl {
         {
             return Err("`milane doctor` saw this system's Core ML get it wrong".into());
         }
-        lower::refusal(graph, node).map_or(Ok(()), Err)
+        lower::refusals(graph)(node).map_or(Ok(()), Err)
     }
 
     fn alloc(&self, ty: &Type, role: Role) -> Result<Buffer> {

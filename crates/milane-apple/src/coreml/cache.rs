@@ -17,6 +17,8 @@ use tempfile::TempDir;
 
 use super::driver::{self, Driver};
 
+/// Part of each name, so that an entry of another layout is never opened, and is evicted in time.
+pub(super) const VERSION: &str = "1";
 const MODEL: &str = "model.mlmodelc";
 const SIZE: &str = "size";
 const SCRATCH_PREFIX: &str = "milane-";

@@ -11,6 +11,7 @@ use super::driver::{Placement, Processor};
 
 /// Core ML's forecast for one MIL op.
 #[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
 pub struct Forecast {
     /// The graph's op that it is part of, with its label.
     pub node: String,

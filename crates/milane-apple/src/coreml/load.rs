@@ -14,6 +14,7 @@ use super::{
 /// How a model reached Core ML.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum Route {
     /// Found in the cache, already compiled.
     Cached,
@@ -27,6 +28,7 @@ pub enum Route {
 
 /// An attempt to load a model that failed.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
 pub struct Attempt {
     /// The processors that it allowed.
     pub units: ComputeUnits,
@@ -38,6 +40,7 @@ pub struct Attempt {
 
 /// How a model was loaded.
 #[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
 pub struct Diagnostics {
     /// Whether Core ML was simulated.
     pub simulated: bool,
@@ -93,6 +96,7 @@ impl<'a> Loader<'a> {
     ) -> Self {
         let name = || {
             content_hash([
+                cache::VERSION.as_bytes(),
                 &package.model[..],
                 &package.weights,
                 driver.build().as_bytes(),

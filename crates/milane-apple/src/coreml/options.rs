@@ -7,6 +7,8 @@ use serde::{Deserialize, Serialize};
 use super::driver::ComputeUnits;
 
 /// The settings of the Core ML backend.
+///
+/// Any release may add a field, so end a literal with `..Default::default()`.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Options {
@@ -17,6 +19,7 @@ pub struct Options {
     /// Whether, with `reuse`, output tensors are proposed to Core ML as backings.
     pub backings: bool,
     /// The cache of compiled models; by default a folder in `$MILANE_CACHE` or the user's cache.
+    /// The simulator never uses the latter.
     pub cache: Option<PathBuf>,
     /// The size to which the cache is trimmed; 0 means no cache.
     pub cache_bytes: u64,

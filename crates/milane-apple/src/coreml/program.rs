@@ -1,12 +1,14 @@
 //! A loaded model, and one prediction with it.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::collections::HashSet;
+use std::sync::Arc;
 
 use milane_graph::{Buffer, DataType, Error, Result, Role, Type};
 use milane_mil::{
     DType,
     lower::{Feature, Lowered},
 };
+use parking_lot::Mutex;
 
 use super::{
     CoreMl,
@@ -114,8 +116,7 @@ impl milane_graph::Program for Program {
             .map(|port| Tensor::of(outputs[port.position]))
             .collect::<Result<Vec<_>>>()?;
         check_apart(&sources, &targets)?;
-        let Session { model, staging } =
-            &mut *self.session.lock().unwrap_or_else(PoisonError::into_inner);
+        let Session { model, staging } = &mut *self.session.lock();
         let arrays = self
             .inputs
             .iter()
@@ -158,13 +159,9 @@ impl milane_graph::Program for Program {
 
 /// Two tensors can be made over one surface, which the context's own check does not see.
 fn check_apart(sources: &[&Tensor], targets: &[&Tensor]) -> Result<()> {
-    let is_shared = |(at, target): (usize, &&Tensor)| {
-        sources
-            .iter()
-            .chain(&targets[..at])
-            .any(|other| other.memory == target.memory)
-    };
-    if targets.iter().enumerate().any(is_shared) {
+    let id = |tensor: &&Tensor| tensor.memory.id();
+    let mut bound: HashSet<_> = sources.iter().map(id).collect();
+    if !targets.iter().all(|target| bound.insert(id(target))) {
         return Err(Error::Type(
             "an output shares its memory with another port".into(),
         ));

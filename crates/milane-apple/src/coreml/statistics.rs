@@ -1,11 +1,13 @@
 //! Counts of what the backend moved, so that "no copy" can be checked.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use serde::Serialize;
 
 /// What the backend has done so far. Whatever Core ML copies inside is not seen.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
 pub struct Statistics {
     /// Times that the host read or mapped a tensor.
     pub host_reads: u64,
@@ -36,6 +38,6 @@ pub(super) struct Counters(Arc<Mutex<Statistics>>);
 
 impl Counters {
     pub(super) fn with<T>(&self, visit: impl FnOnce(&mut Statistics) -> T) -> T {
-        visit(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner))
+        visit(&mut self.0.lock())
     }
 }

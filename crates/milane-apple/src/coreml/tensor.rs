@@ -1,12 +1,10 @@
 //! Tensors: dense memory of our own, under an array that Core ML reads and writes in place.
 
-use std::{
-    any::Any,
-    sync::{Arc, Mutex, PoisonError},
-};
+use std::{any::Any, sync::Arc};
 
 use milane_graph::{Buffer, DataType, Error, HostView, Result, Role, Storage, Type};
 use milane_kernels::{Pool, StridedCopy, View, convert};
+use parking_lot::Mutex;
 
 use super::{
     driver::{self, Array, Driver, Element, Layout},
@@ -66,7 +64,7 @@ impl Tensor {
 
     /// The array with `layout` over this tensor. It is kept until another layout is asked for.
     pub(super) fn view(&self, driver: &dyn Driver, layout: &Layout) -> Result<Arc<dyn Array>> {
-        let mut kept = self.view.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut kept = self.view.lock();
         if let Some(view) = kept.as_ref().filter(|view| view.layout() == layout) {
             return Ok(view.clone());
         }

@@ -3,7 +3,6 @@
 use std::{
     ffi::c_void,
     ptr::{self, NonNull},
-    sync::{RwLockReadGuard, RwLockWriteGuard},
 };
 
 use objc2::{
@@ -11,6 +10,7 @@ use objc2::{
     rc::autoreleasepool,
 };
 use objc2_foundation::{NSDictionary, NSNumber, NSString};
+use parking_lot::{RwLockReadGuard, RwLockWriteGuard};
 
 use super::{Memory, Shared, Surface, image_row_bytes};
 

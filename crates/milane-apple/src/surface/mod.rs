@@ -9,8 +9,10 @@ use std::{
     ops::{Deref, DerefMut},
     ptr::NonNull,
     slice,
-    sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard},
+    sync::Arc,
 };
+
+use parking_lot::{RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use heap::Heap;
 
@@ -161,12 +163,13 @@ impl Shared {
         }
     }
 
+    /// Recursive, since one surface may be bound to several inputs.
     fn share(&self) -> RwLockReadGuard<'_, ()> {
-        self.access.read().unwrap_or_else(PoisonError::into_inner)
+        self.access.read_recursive()
     }
 
     fn exclude(&self) -> RwLockWriteGuard<'_, ()> {
-        self.access.write().unwrap_or_else(PoisonError::into_inner)
+        self.access.write()
     }
 }
 

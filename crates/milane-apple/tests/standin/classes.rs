@@ -145,6 +145,7 @@ define_class!(
     impl FileModel {
         #[unsafe(method(modelAtURL:key:))]
         fn new(url: &NSURL, _key: &NSString) -> *mut Self {
+            assert!(url.absoluteString().unwrap().to_string().ends_with('/'), "not a directory's URL");
             instance!(Model::new(Path::new(&url.path().unwrap().to_string())))
         }
 

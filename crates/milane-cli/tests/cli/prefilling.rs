@@ -62,3 +62,15 @@ fn either_direction_follows_the_cpu_and_copies_no_cache() {
         &["share a cache", "cpu"],
     );
 }
+
+#[test]
+fn core_ml_copies_nothing_of_a_bf16_embedding() {
+    let shop = Workshop::with_base();
+    shop.json("export --model base --format hf --dtype bf16 --out narrow");
+    let result =
+        shop.json("generate --model narrow --raw --prompt abc --max-tokens 3 --device coreml-sim");
+    assert_eq!(
+        result["devices"][0]["coreml"]["bytes_copied"], 0,
+        "{result}"
+    );
+}

@@ -183,6 +183,7 @@ impl fmt::Display for Forecast {
             host_seconds,
             overlapped_seconds,
             transfer_seconds,
+            ..
         } = estimate;
         let [total, device, host, passes] = [
             seconds,

@@ -4,15 +4,22 @@
 //! is exact only if its integers are known to be small, or if no reader can tell the difference:
 //! an index, for one, is clamped anyway.
 
+use std::cell::LazyCell;
+
 use milane_graph::ops::{Binary, Cast, Reduction, Unary};
 use milane_graph::{DataType, Graph, Node, NodeId, Op, Reason, Value};
 
 use super::range::{Range, Ranges, picks_from_first};
 
-/// Why Core ML cannot compute `node` exactly, if it cannot. Ask about a whole graph: the answer
-/// depends on where the node's integers come from, and on what becomes of them.
-pub fn refusal(graph: &Graph, node: NodeId) -> Option<Reason> {
-    let node = &graph.nodes()[node];
+/// Tells why Core ML cannot compute a node of `graph` exactly, if it cannot. Ask about a whole
+/// graph: the answer depends on where the node's integers come from, and on what becomes of them.
+/// That is traced at most once.
+pub fn refusals(graph: &Graph) -> impl Fn(NodeId) -> Option<Reason> {
+    let integers = LazyCell::new(|| Integers::new(graph));
+    move |id| refusal(graph, &graph.nodes()[id], |node| integers.survive(node))
+}
+
+fn refusal(graph: &Graph, node: &Node, survives: impl Fn(&Node) -> bool) -> Option<Reason> {
     let is_empty = |value: &Value| graph.ty(*value).count() == 0;
     if node.op.is_source() || matches!(node.op, Op::Lengths(_)) || node.outputs.iter().all(is_empty)
     {
@@ -20,6 +27,10 @@ pub fn refusal(graph: &Graph, node: NodeId) -> Option<Reason> {
     }
     let dtype = graph.ty(node.output()).dtype;
     let mut values = node.inputs().chain(node.outputs.iter().copied());
+    let is_harmless = |value| {
+        let own = graph.ty(value).dtype;
+        own.is_float() || (dtype.is_float() && own.bits() <= 8)
+    };
     let reason = match node.op {
         Op::Cast(Cast(DataType::Bf16)) => "Core ML has no bfloat16",
         Op::Update(_) if dtype != DataType::F16 => "Core ML's states are float16",
@@ -27,8 +38,7 @@ pub fn refusal(graph: &Graph, node: NodeId) -> Option<Reason> {
         _ if !Range(0.0, indexed_length(graph, node) as f64).is_small() => {
             "it indexes more than 2^24 places, and Core ML passes indices through float32"
         }
-        _ if values.all(|value| graph.ty(value).dtype.is_float()) => return None,
-        _ if Integers::new(graph).survive(node) => return None,
+        _ if values.all(is_harmless) || survives(node) => return None,
         _ => "its integers may exceed 2^24, and Core ML passes integers through float32",
     };
     Some(reason.into())

@@ -1,6 +1,6 @@
 //! From a graph to an ML Program for Core ML.
 //!
-//! [`refusal`] says whether Core ML computes a node exactly, and [`lower`] writes a static graph
+//! [`refusals`] says whether Core ML computes a node exactly, and [`lower`] writes a static graph
 //! as one [`Function`]. An op with no MIL form of its own is written as its decomposition.
 //!
 //! ```
@@ -10,7 +10,7 @@
 //! let builder = Builder::new();
 //! let x = builder.input("my input", Type::f32([2, 3]))?;
 //! let graph = builder.build([("y", x.softmax(1)?)])?;
-//! assert_eq!(lower::refusal(&graph, 1), None);
+//! assert_eq!(lower::refusals(&graph)(1), None);
 //!
 //! let lowered = lower::lower(&graph, &lower::Options::default())?;
 //! assert_eq!(lowered.inputs[0].as_ref().unwrap().name, "my_input");
@@ -31,9 +31,11 @@ mod shape;
 mod site;
 mod window;
 
+use std::collections::HashSet;
+
 use milane_graph::{DataType, Graph, Port};
 
-pub use self::exact::refusal;
+pub use self::exact::refusals;
 use self::shape::legal;
 use self::site::{Halves, Walk, carrier};
 pub use self::window::pool_window;
@@ -83,7 +85,7 @@ pub struct Lowered {
     pub states: Vec<Option<Feature>>,
 }
 
-/// Writes a static graph as a function. Its results are exact only if no node has a [`refusal`],
+/// Writes a static graph as a function. Its results are exact only if the graph has no [`refusals`],
 /// which is not asked here: a piece of a graph no longer shows which of its integers are small.
 pub fn lower(graph: &Graph, options: &Options) -> Result<Lowered> {
     require!(
@@ -139,8 +141,9 @@ pub fn lower(graph: &Graph, options: &Options) -> Result<Lowered> {
 
     let function = builder.finish()?;
     let kept = [function.inputs(), function.states()].concat();
+    let kept: HashSet<_> = kept.iter().map(|port| port.name).collect();
     for feature in inputs.iter_mut().chain(&mut states) {
-        feature.take_if(|feature| kept.iter().all(|port| port.name != feature.name));
+        feature.take_if(|feature| !kept.contains(&*feature.name));
     }
     Ok(Lowered {
         function,

@@ -4,7 +4,7 @@ mod program;
 mod rules;
 
 use std::collections::HashSet;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use milane_apple::ane::driver::{Blob, DeviceInfo, Driver, Error, Program};
@@ -12,10 +12,11 @@ use milane_apple::ane::driver::{Blob, DeviceInfo, Driver, Error, Program};
 use milane_mil::{self as mil, Text, content_hash};
 
 use crate::eval::constant_bytes;
-use crate::machine::{Machine, lock};
+use crate::machine::Machine;
 use crate::parse::{Weights, assemble, text};
 use crate::record::Recording;
 use crate::{Failure, Fault, Result, Settings, Statistics};
+use parking_lot::Mutex;
 use program::Loaded;
 
 /// The compiles that one process gets before the compiler fails for good.
@@ -65,7 +66,7 @@ impl Ane {
     }
 
     fn compile(&self, given: &Text, hash: &str) -> Result<mil::Program, Error> {
-        let mut compiled = lock(&self.compiled);
+        let mut compiled = self.compiled.lock();
         if !compiled.contains(hash) {
             self.machine.statistics().compiles += 1;
             if self.statistics().compiles > MAX_COMPILES {

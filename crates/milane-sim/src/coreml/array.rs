@@ -1,5 +1,7 @@
 //! Predictions on arrays: strided inputs, output backings, and the arrays that Core ML allocates.
 
+use std::collections::{HashMap, HashSet};
+
 use milane_apple::Surface;
 use milane_apple::coreml::driver::{self, Element, Error, Layout, Returned};
 use milane_kernels::{Aligned, Pool, StridedCopy, View, convert};
@@ -158,14 +160,13 @@ impl driver::Model for Session {
 
 impl Session {
     fn run_on_arrays(&mut self, inputs: &Inputs, outputs: &Outputs) -> Result<Vec<Made>> {
-        let mut bound: Vec<_> = inputs
+        let mut bound: HashSet<_> = inputs
             .iter()
             .map(|(_, array)| array.memory().id())
             .collect();
         for (name, backing) in outputs {
             if let Some(id) = backing.map(|array| array.memory().id()) {
-                require!(!bound.contains(&id), "the backing of {name} is bound twice");
-                bound.push(id);
+                require!(bound.insert(id), "the backing of {name} is bound twice");
             }
         }
         let guards: Vec<_> = inputs
@@ -191,8 +192,13 @@ impl Session {
         let takes_backings = self.is_static() && !settings.has(Rule::DeclineBackings);
         let is_stale = self.machine.suffers(Failure::StaleResult);
         let mut made: Vec<_> = outputs.iter().map(|_| None).collect();
+        let positions: HashMap<_, _> = outputs
+            .iter()
+            .map(|output| output.0)
+            .zip(0usize..)
+            .collect();
         self.run(0, &given.collect::<Vec<_>>(), &mut |output| {
-            let Some(position) = outputs.iter().position(|(name, _)| *name == output.name) else {
+            let Some(&position) = positions.get(output.name) else {
                 return Ok(());
             };
             let backing = outputs[position].1;

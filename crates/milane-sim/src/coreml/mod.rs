@@ -17,7 +17,7 @@ use milane_mil::package::{MODEL_PATH, WEIGHTS_PATH};
 use milane_mil::{DType, Function, Op, Package, Value};
 
 use crate::machine::Machine;
-use crate::{Failure, Fault, Result, Settings, Statistics};
+use crate::{Failure, Result, Settings, Statistics};
 pub use session::Session;
 
 /// A simulated Core ML. Whichever processors it is allowed, it computes in IEEE arithmetic.
@@ -36,11 +36,6 @@ impl CoreMl {
     /// What it has done so far.
     pub fn statistics(&self) -> Statistics {
         *self.machine.statistics()
-    }
-
-    /// Adds a fault, whose occasions count from now.
-    pub fn inject(&self, fault: Fault) {
-        self.machine.inject(fault);
     }
 
     /// Loads every function of `package`, as an app would, to try out one with states.

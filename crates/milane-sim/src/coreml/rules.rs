@@ -1,5 +1,7 @@
 //! What Core ML refuses, and the forms that it is known to crash on or to get wrong.
 
+use std::collections::HashMap;
+
 use milane_mil::{DType, Function, Op, Pool, Port, Unary, Value, Var, resolve_axis};
 
 use crate::parse::model::{Described, Feature};
@@ -37,17 +39,18 @@ fn check_ports(what: &str, ports: &[Port], features: &[Feature]) -> Result<()> {
         ports.len(),
         features.len()
     );
+    let features: HashMap<_, _> = features.iter().map(|each| (&*each.name, each)).collect();
     for Port { name, ty, .. } in ports {
         require!(
             (1..=MAX_RANK).contains(&ty.rank()),
             "'{name}' must have rank 1 to {MAX_RANK}"
         );
-        let describes = |feature: &Feature| {
+        let describes = |feature: &&Feature| {
             let has_shape = feature.shapes.is_empty() || feature.shapes.contains(&ty.shape);
-            feature.name == *name && feature.dtype == ty.dtype && has_shape
+            feature.dtype == ty.dtype && has_shape
         };
         require!(
-            features.iter().any(describes),
+            features.get(name).is_some_and(describes),
             "the description does not have '{name}' as {ty}"
         );
     }

@@ -56,13 +56,9 @@ pub(super) fn compile(package: &Package) -> Result<Vec<(Described, Function)>> {
 
 /// `shapes` follow the description's inputs.
 fn at_size(described: &Described, shapes: &[Vec<usize>]) -> Result<Function> {
-    let shape_of = |name: &str| {
-        let position = described
-            .inputs
-            .iter()
-            .position(|input| input.name == name)?;
-        Some(shapes[position].clone())
-    };
+    let names = described.inputs.iter().map(|input| &*input.name);
+    let shapes: HashMap<_, _> = names.zip(shapes).collect();
+    let shape_of = |name: &str| Some(shapes.get(name)?.to_vec());
     let function = assemble(&described.listing, &shape_of)?;
     rules::check(&function, described).map(|()| function)
 }
@@ -169,8 +165,9 @@ impl Session {
         receive: &mut dyn FnMut(Given) -> Result<()>,
     ) -> Result<()> {
         let (machine, described) = (&self.machine, &self.functions[index]);
+        let inputs: HashMap<_, _> = inputs.iter().map(|input| (input.name, input)).collect();
         let find = |name: &str| {
-            let input = inputs.iter().find(|input| input.name == name);
+            let input = inputs.get(name).copied();
             input.ok_or_else(|| format!("Feature {name} is required but not specified"))
         };
         let given = described.inputs.iter().map(|input| find(&input.name));

@@ -1,7 +1,7 @@
 //! What Apple's loader does with a parsed function: resolves names, and compares each declared
 //! type with the inferred one.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use milane_mil::listing::{Binding, Declared, Listing, Statement};
 use milane_mil::{Argument, Builder, Function, Literal, Op, Type, Var, is_legal_name};
@@ -27,10 +27,10 @@ pub(crate) fn assemble(
             .statement(statement)
             .map_err(|why| format!("'{}': {why}", statement.name))?;
     }
-    let mut outputs = Vec::new();
+    let (mut outputs, mut returned) = (Vec::new(), HashSet::new());
     for name in &listing.outputs {
         let output = scope.result(name)?;
-        require!(!outputs.contains(&output), "'{name}' is returned twice");
+        require!(returned.insert(output), "'{name}' is returned twice");
         outputs.push(output);
     }
     scope

@@ -5,7 +5,7 @@ use milane_mil::package::proto;
 use milane_mil::{DType, Literal, Tensor, Type};
 use prost::Message;
 
-use super::Weights;
+use super::{MAX_RANK, Weights, check_size};
 use crate::{Result, require};
 
 /// A function, and what the model's description says of its ports.
@@ -25,6 +25,7 @@ pub(crate) struct Feature {
 
 /// The functions of a model, the default first.
 pub(crate) fn parse(bytes: &[u8], weights: &Weights) -> Result<Vec<Described>> {
+    check_size("model.mlmodel", bytes.len())?;
     let model = proto::Model::decode(bytes).map_err(|error| error.to_string())?;
     let version = model.specification_version;
     require!(
@@ -192,6 +193,7 @@ fn declared(ty: &Option<proto::ValueType>) -> Result<Declared> {
         rank == count as i64,
         "a type of rank {rank} has {count} dimensions"
     );
+    require!(count <= MAX_RANK, "a tensor has more than {MAX_RANK} axes");
     if tensor.data_type == proto::STRING && rank == 0 {
         return Ok(Declared::String);
     }

@@ -3,15 +3,13 @@
 use milane_mil::listing::{Binding, Declared, Listing, Statement};
 use milane_mil::{DType, Literal, Tensor, Type};
 
-use super::Weights;
 use super::lexer::{Lexer, float};
+use super::{MAX_RANK, Weights, check_size};
 use crate::{Result, require};
-
-/// Bounds the nesting of a literal's brackets.
-const MAX_RANK: usize = 16;
 
 /// The functions of a program. Errors name the line.
 pub(crate) fn parse(source: &str, weights: &Weights) -> Result<Vec<Listing>> {
+    check_size("model.mil", source.len())?;
     let mut parser = Parser {
         lexer: Lexer::new(source),
         weights,

@@ -136,3 +136,12 @@ fn damaged_text_never_panics() {
         ));
     }
 }
+
+#[test]
+fn text_beyond_the_limits_is_refused() {
+    let deep = format!("tensor<fp16, [{}2, 2]>", "1, ".repeat(15));
+    assert!(invalid(&edited("tensor<fp16, [1, 1, 2, 2]>", &deep)).contains("more than 16 axes"));
+    let source = " ".repeat((256 << 20) + 1);
+    let long = refusal(&engine(M4, &[]), &Text { source, ..sample() });
+    assert!(long.contains("larger than 256 MiB"), "{long}");
+}

@@ -1,12 +1,15 @@
 //! Runs a package beside the graph that it came from.
 
-use milane_apple::coreml::{CoreMl, Processor};
+use std::collections::BTreeMap;
+
+use milane_apple::coreml::{CoreMl, Forecast, Processor};
 use milane_graph::{Backend, Buffer};
 
 use super::{Comparison, Conversion, Miss, OutputError, Variant, overflow};
+use crate::executable::in_port_order;
 use crate::{
-    Array, Context, DataType, Device, Difference, Error, Number, Options, Precision, Result, Role,
-    Sizes,
+    Array, Context, DataType, Device, Difference, Error, Number, Options, Port, Precision, Result,
+    Role, Sizes,
 };
 
 impl Conversion {
@@ -47,45 +50,52 @@ impl Conversion {
             .loads()
             .pop()
             .expect("the model has just been loaded");
-        let mut off_engine: Vec<Miss> = Vec::new();
-        for forecast in load
-            .placement
-            .iter()
-            .filter(|forecast| forecast.placement.processor != Processor::Ane)
-        {
-            let (op, processor) = (&forecast.placement.op, forecast.placement.processor);
-            match off_engine
-                .iter_mut()
-                .find(|miss| miss.node == forecast.node && miss.processor == processor)
-            {
-                Some(miss) => miss.mil_ops.push(op.clone()),
-                None => off_engine.push(Miss {
-                    node: forecast.node.clone(),
-                    processor,
-                    mil_ops: vec![op.clone()],
-                }),
-            }
-        }
         Ok(Comparison {
             simulated: load.simulated,
             outputs,
             mil_ops: load.placement.len(),
-            off_engine,
+            off_engine: misses(&load.placement),
         })
     }
 
     fn variant_for(&self, inputs: &[(&str, &Array)]) -> Result<&Variant> {
         let fits = |variant: &Variant| {
             let graph = &variant.declared;
-            let port = |name| graph.inputs().iter().find(|port| port.name == name);
-            let mut known = inputs
+            let arrays = in_port_order("input", graph.inputs(), inputs)?;
+            graph
+                .inputs()
                 .iter()
-                .filter_map(|&(name, array)| Some((port(name)?, array.ty().sizes())));
-            known.try_for_each(|(port, shape)| graph.match_shape(port, &shape, &mut Sizes::new()))
+                .zip(arrays)
+                .try_for_each(|(port, array)| {
+                    graph.match_shape(port, &array.ty().sizes(), &mut Sizes::new())
+                })
         };
         let fitting = self.variants.iter().find(|variant| fits(variant).is_ok());
         fitting.map_or_else(|| fits(&self.variants[0]).map(|()| &self.variants[0]), Ok)
     }
+}
+
+/// The MIL ops that are not expected on the Neural Engine, grouped by their op in the graph.
+fn misses(forecasts: &[Forecast]) -> Vec<Miss> {
+    let (mut misses, mut positions) = (Vec::new(), BTreeMap::new());
+    for Forecast {
+        node, placement, ..
+    } in forecasts
+    {
+        let processor = placement.processor;
+        if processor != Processor::Ane {
+            let at = *positions.entry((node, processor)).or_insert_with(|| {
+                misses.push(Miss {
+                    node: node.clone(),
+                    processor,
+                    mil_ops: Vec::new(),
+                });
+                misses.len() - 1
+            });
+            misses[at].mil_ops.push(placement.op.clone());
+        }
+    }
+    misses
 }
 
 fn output_error(name: &str, expected: &Array, found: &Array) -> Result<OutputError> {
@@ -119,8 +129,8 @@ fn run(
     let given = typed
         .inputs()
         .iter()
-        .filter_map(|port| inputs.iter().find(|(name, _)| *name == port.name));
-    let inputs = given.map(|&(name, array)| {
+        .zip(in_port_order("input", typed.inputs(), inputs)?);
+    let inputs = given.map(|(Port { name, .. }, array)| {
         let is_beyond =
             |number| matches!(number, Number::Int(value) if i32::try_from(value).is_err());
         if array.dtype() == DataType::I64 && array.numbers().any(is_beyond) {

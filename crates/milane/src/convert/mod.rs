@@ -261,7 +261,8 @@ fn functions(variants: &[Variant]) -> Vec<Function> {
 }
 
 fn check_support(graph: &Graph) -> Result<()> {
-    let refusal = |(id, node)| Some(format!("\n  {node}: {}", lower::refusal(graph, id)?));
+    let cause = lower::refusals(graph);
+    let refusal = |(id, node)| Some(format!("\n  {node}: {}", cause(id)?));
     let refusals: Vec<_> = graph
         .nodes()
         .iter()

@@ -1,10 +1,11 @@
 //! Finds the first op whose values are too large for float16.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 
 use milane_apple::coreml::narrow::{HALF_MAX, wide_nodes};
 
-use crate::{Array, Builder, Context, DataType, Error, Graph, Op, Operand, Result, Value};
+use crate::check::copy_nodes;
+use crate::{Array, Builder, Context, DataType, Error, Graph, Operand, Result, Value};
 
 /// Runs `graph` in float32, and fails if a value that will be float16 does not fit.
 pub(super) fn check(cpu: &Context, graph: &Graph, inputs: &[(&str, &Array)]) -> Result<()> {
@@ -43,33 +44,11 @@ fn with_peaks(graph: &Graph) -> Result<Option<(Vec<Value>, Graph)>> {
     };
 
     let builder = Builder::allowing_empty_tensors();
-    let mut copies = HashMap::new();
-    for port in graph.inputs() {
-        copies.insert(
-            port.value,
-            builder.input(&port.name, graph.ty(port.value).clone())?,
-        );
-    }
-    let (mut watched, mut peaks) = (Vec::new(), Vec::new());
-    for node in graph.nodes() {
-        if !matches!(node.op, Op::Input(_)) {
-            let slots: Vec<_> = node
-                .slots
-                .iter()
-                .map(|slot| slot.map(|value| copies[&value]))
-                .collect();
-            copies.extend(
-                node.outputs
-                    .iter()
-                    .copied()
-                    .zip(builder.op(node.op.clone(), &slots)?),
-            );
-        }
-        for value in node.outputs.iter().copied().filter(is_watched) {
-            peaks.push((watched.len().to_string(), finite_peak(copies[&value])?));
-            watched.push(value);
-        }
-    }
+    let copies = copy_nodes(&builder, graph, graph.nodes().len())?;
+    let made = graph.nodes().iter().flat_map(|node| &node.outputs);
+    let watched: Vec<_> = made.copied().filter(is_watched).collect();
+    let peak = |value: &Value| Ok((value.index().to_string(), finite_peak(copies[value])?));
+    let peaks = watched.iter().map(peak).collect::<Result<Vec<_>>>()?;
     (!peaks.is_empty())
         .then(|| Ok((watched, builder.build(peaks)?)))
         .transpose()

@@ -13,6 +13,7 @@ const MAX_MISSES: usize = 20;
 
 /// A function's name and ports.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
 pub struct Signature {
     /// What `MLModelConfiguration.functionName` takes.
     pub function: String,
@@ -26,6 +27,7 @@ pub struct Signature {
 
 /// A port, as Core ML knows it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
 pub struct Feature {
     /// Its name in the graph.
     pub port: String,
@@ -39,6 +41,7 @@ pub struct Feature {
 
 /// A package's results beside the graph's.
 #[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
 pub struct Comparison {
     /// Whether Core ML was simulated.
     pub simulated: bool,
@@ -52,6 +55,7 @@ pub struct Comparison {
 
 /// How far one output is from the CPU's.
 #[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
 pub struct OutputError {
     /// The output's name in the graph.
     pub name: String,
@@ -62,6 +66,7 @@ pub struct OutputError {
 
 /// An op of the graph that misses the Neural Engine, in whole or in part.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
 pub struct Miss {
     /// The op, with its label.
     pub node: String,

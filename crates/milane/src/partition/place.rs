@@ -1,5 +1,6 @@
 //! Gives each node a side.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 
 use milane_graph::{Accelerator, Node, NodeId, Reason};
@@ -9,6 +10,10 @@ use crate::devices::Devices;
 use crate::{DataType, Graph, Op, Port, Result, Update, Value};
 
 const NOT_WORTH_IT: &str = "moving its data would cost more than computing it here";
+const TOO_MANY_TURNS: &str = "the graph goes back and forth too often, and other parts are larger";
+/// The most times that one dispatch goes to the device. Each takes a program of its own, with a
+/// compile and an open file, and a process gets few of both.
+const MAX_TURNS: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Side {
@@ -146,6 +151,7 @@ impl<'a> Placement<'a> {
     }
 
     fn settle(&mut self, device: &dyn Accelerator) {
+        self.keep_lookups_on_host();
         let costs = device
             .costs()
             .filter(|_| self.reasons.iter().any(Option::is_some));
@@ -158,6 +164,7 @@ impl<'a> Placement<'a> {
                 .into_iter()
                 .for_each(|id| self.reasons[id] = Some(NOT_WORTH_IT.into()));
         }
+        self.keep_small_turns_on_host();
         if let Some(costs) = costs {
             self.share_weight_gradients(device, costs);
         }
@@ -208,6 +215,24 @@ impl<'a> Placement<'a> {
         }
     }
 
+    /// Keeps on the host each look-up in a table that lives there, and the cast of what it finds.
+    /// Otherwise every dispatch would copy the whole table.
+    fn keep_lookups_on_host(&mut self) {
+        let graph = self.graph;
+        let is_lookup = |node: &Node| {
+            matches!(node.op, Op::Gather(_))
+                && self.homes[node.input(0).index()] == Some(Side::Host)
+                && graph.constant(node.input(1)).is_none()
+                && graph.ty(node.output()).count() < graph.ty(node.input(0)).count()
+        };
+        for (id, node) in self.ops() {
+            let is_cast = matches!(node.op, Op::Cast(_));
+            if is_lookup(node) || (is_cast && is_lookup(graph.producer(node.input(0)))) {
+                self.reasons[id].get_or_insert_with(|| NOT_WORTH_IT.into());
+            }
+        }
+    }
+
     /// Keeps on the host the cheap nodes whose data starts there and is wanted there again.
     fn keep_detours_on_host(&mut self) {
         let graph = self.graph;
@@ -227,6 +252,18 @@ impl<'a> Placement<'a> {
             if readers.any(|&reader| !self.is_on_device(reader)) {
                 self.reasons[id] = Some(NOT_WORTH_IT.into());
             }
+        }
+    }
+
+    /// Leaves the device only its largest turns.
+    fn keep_small_turns_on_host(&mut self) {
+        let (graph, mut turns) = (self.graph, self.device_turns());
+        turns.sort_by_cached_key(|turn| {
+            let work = turn.iter().map(|&id| flops(graph, &graph.nodes()[id]));
+            Reverse((work.sum::<u64>(), turn.len()))
+        });
+        for id in turns.into_iter().skip(MAX_TURNS).flatten() {
+            self.reasons[id] = Some(TOO_MANY_TURNS.into());
         }
     }
 

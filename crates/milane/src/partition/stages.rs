@@ -67,6 +67,15 @@ impl Placement<'_> {
         stages
     }
 
+    /// The device's nodes, by the turn in which they run.
+    pub(super) fn device_turns(&self) -> Vec<Vec<NodeId>> {
+        let (turns, mut by_turn) = (self.turns(&self.phases()), BTreeMap::<_, Vec<_>>::new());
+        for (id, _) in self.ops().filter(|&(id, _)| self.is_on_device(id)) {
+            by_turn.entry(turns[id]).or_default().push(id);
+        }
+        by_turn.into_values().collect()
+    }
+
     /// The device's nodes, in groups that are connected within one turn.
     pub(super) fn device_groups(&self) -> Vec<Vec<NodeId>> {
         let (turns, nodes) = (self.turns(&self.phases()), self.graph.nodes());
@@ -129,7 +138,7 @@ impl Placement<'_> {
         let reads_state = |id: NodeId| {
             self.graph.nodes()[id]
                 .inputs()
-                .any(|value| self.graph.state_of(value).is_some())
+                .any(|value| matches!(self.graph.producer(value).op, Op::State(_) | Op::Update(_)))
         };
         let defers = !self.ops().any(|(id, _)| is_urgent[id] && reads_state(id));
         let phase = |id: NodeId| match () {

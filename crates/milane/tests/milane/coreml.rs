@@ -457,3 +457,49 @@ fn any_name_works_and_stays_the_users() -> Result<()> {
     assert_eq!(statistics(&context).predictions, 1);
     Ok(())
 }
+
+#[test]
+fn the_simulator_keeps_nothing_in_the_users_cache() -> Result<()> {
+    let context = Context::new(Device::CoremlSim)?;
+    context.build(&times(2.0))?;
+    let kept = context.coreml().unwrap().loads().remove(0).path;
+    assert_eq!(kept.is_some(), std::env::var_os("MILANE_CACHE").is_some());
+    Ok(())
+}
+
+#[test]
+fn a_look_up_converts_only_the_rows_that_it_finds() -> Result<()> {
+    let lookup = |dtype| -> Result<Vec<String>> {
+        let builder = Builder::new();
+        let table = builder.input("table", Type::new(dtype, [1000, 8]))?;
+        let rows = table.gather(builder.input("ids", Type::i32([2]))?, 0)?;
+        let graph = builder.build([("y", rows.cast(DataType::F32)?.tanh()?)])?;
+        let mut options = Options {
+            precision: milane::Precision::F16,
+            ..options("")
+        };
+        options.coreml.placement = true;
+        let context = Context::new(options)?;
+        let executable = context.build(&graph)?;
+        let [table, ids, y] = [&graph.inputs()[0], &graph.inputs()[1], &graph.outputs()[0]]
+            .map(|port| executable.tensor_for(port).unwrap());
+        table.write(&[0.5f32; 8000])?;
+        let before = context.counters().unwrap();
+        executable.dispatch(&[&table, &ids], &[&y], &[])?;
+        assert!((context.counters().unwrap() - before).host_bytes < 1000);
+        assert!(
+            y.read::<f32>()?
+                .iter()
+                .all(|y| (y - 0.5f32.tanh()).abs() < 1e-3)
+        );
+        let forecasts = context.coreml().unwrap().loads().remove(0).placement;
+        Ok(Vec::from_iter(
+            forecasts.into_iter().map(|it| it.placement.op),
+        ))
+    };
+    assert!(!lookup(DataType::Bf16)?.contains(&"gather".into()));
+    let ops = lookup(DataType::F32)?;
+    let position = |op| ops.iter().position(|it| it == op).unwrap();
+    assert!(position("gather") < position("cast"), "{ops:?}");
+    Ok(())
+}

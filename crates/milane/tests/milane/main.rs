@@ -6,6 +6,7 @@ mod convert;
 mod coreml;
 mod dynamic_shapes;
 mod half_precision;
+mod large;
 mod neural_engine;
 mod partition;
 mod raw;

@@ -134,12 +134,8 @@ pub(super) fn lower(
     results.push(Status::emit(emitter));
     let outputs = ports::outputs(emitter, &results);
     let function = emitter.finish()?;
-    inputs.retain(|port| {
-        function
-            .inputs()
-            .iter()
-            .any(|input| input.name == port.name)
-    });
+    let read = function.inputs();
+    inputs.retain(|port| read.iter().any(|input| input.name == port.name));
     Ok(Lowered {
         function,
         inputs,

@@ -17,7 +17,7 @@ use objc2_foundation::{NSData, NSDictionary, NSError, NSFileManager};
 use super::driver::{Array, ComputeUnits, Driver, Error, Layout, Model, Placement, Source};
 use crate::{
     Surface,
-    foundation::{contained, describe, file_url, system_build},
+    foundation::{contained, describe, file_url, require_recent_system, system_build},
 };
 
 pub(super) struct CoreMl {
@@ -26,13 +26,10 @@ pub(super) struct CoreMl {
 
 impl CoreMl {
     pub(super) fn open() -> Result<CoreMl, Error> {
-        let build = system_build();
-        if !objc2::available!(macos = 15.0, ios = 18.0) {
-            return Err(Error::Unavailable(format!(
-                "it needs macOS 15 or iOS 18, not {build}"
-            )));
-        }
-        Ok(CoreMl { build })
+        require_recent_system().map_err(Error::Unavailable)?;
+        Ok(CoreMl {
+            build: system_build(),
+        })
     }
 }
 

@@ -116,12 +116,20 @@ impl<'b> Copy<'_, 'b> {
             .into(),
             _ => node.op.clone(),
         };
-        // An update computes in the type of its state.
-        let state = matches!(op, Op::Update(_)).then(|| self.made[&node.input(0)].dtype());
+        // An update computes in the type of its state. A look-up keeps that of its table, so that
+        // only the rows that it finds are converted.
+        let unconverted = match op {
+            Op::Update(_) => 2,
+            Op::Gather(_) if graph.ty(node.output()).dtype.is_float() => 1,
+            _ => 0,
+        };
+        let first = node
+            .optional(0)
+            .and_then(|first| Some(self.made.get(&first)?.dtype()));
         let slots = node.slots.iter().enumerate().map(|(slot, value)| {
             let dtype = |value| {
-                state
-                    .filter(|_| slot < 2)
+                first
+                    .filter(|_| slot < unconverted)
                     .unwrap_or(narrow(graph.ty(value).dtype))
             };
             value

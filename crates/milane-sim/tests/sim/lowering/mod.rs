@@ -11,7 +11,7 @@ use milane_cpu::Cpu;
 use milane_graph::{
     Array, Backend, Builder, DataType, Graph, Number, Op, Operand, Port, Result, Type,
 };
-use milane_mil::lower::{Feature, Options, lower, refusal};
+use milane_mil::lower::{Feature, Options, lower};
 use milane_mil::{Program, Tensor};
 use milane_sim::{CoreMl, Settings};
 
@@ -42,7 +42,8 @@ fn values(array: &Array) -> Vec<f64> {
 }
 
 fn refusals(graph: &Graph) -> Vec<String> {
-    let named = |id: usize| refusal(graph, id).map(|_| graph.nodes()[id].op.name().to_owned());
+    let refusal = milane_mil::lower::refusals(graph);
+    let named = |id: usize| refusal(id).map(|_| graph.nodes()[id].op.name().to_owned());
     (0..graph.nodes().len()).filter_map(named).collect()
 }
 

@@ -70,6 +70,8 @@ struct Linker<'a> {
     locations: Vec<[Option<Location>; 2]>,
     /// For the values that are a user's outputs, the tensor and its side.
     targets: HashMap<Value, (Location, Side)>,
+    /// Of the values at the user's ports.
+    names: HashMap<Value, &'a str>,
     steps: Vec<Step>,
     scratch: Vec<(Side, Type)>,
     constants: Vec<Buffer>,
@@ -120,7 +122,11 @@ impl<'a> Linker<'a> {
                 )
             })
             .collect();
+        let ports = [graph.inputs(), graph.states(), graph.outputs()]
+            .into_iter()
+            .flatten();
         Self {
+            names: ports.map(|port| (port.value, &*port.name)).collect(),
             context,
             device,
             placement,

@@ -14,8 +14,7 @@ impl Linker<'_> {
     pub(super) fn piece(&mut self, nodes: &[NodeId], side: Side) -> Result<(Graph, Ports)> {
         let (graph, builder) = (self.graph, Builder::allowing_empty_tensors());
         let is_inside = |id: &NodeId| nodes.binary_search(id).is_ok();
-        let (mut copies, mut ports, mut names) =
-            (HashMap::new(), Ports::default(), Names::new(graph));
+        let (mut copies, mut ports, mut taken) = (HashMap::new(), Ports::default(), HashSet::new());
         let updates = nodes
             .iter()
             .map(|&id| &graph.nodes()[id])
@@ -27,7 +26,11 @@ impl Linker<'_> {
             let Location { slot, role } = self.locate(state, side)?;
             copies.insert(
                 state,
-                builder.state(&names.of(state), graph.ty(state).clone(), role)?,
+                builder.state(
+                    &self.port_name(state, &mut taken),
+                    graph.ty(state).clone(),
+                    role,
+                )?,
             );
             ports.states.push(slot);
         }
@@ -41,7 +44,11 @@ impl Linker<'_> {
                     None => {
                         let Location { slot, role } = self.locate(value, side)?;
                         ports.inputs.push(slot);
-                        builder.input_as(&names.of(value), graph.ty(value).clone(), role)?
+                        builder.input_as(
+                            &self.port_name(value, &mut taken),
+                            graph.ty(value).clone(),
+                            role,
+                        )?
                     }
                 };
                 copies.insert(value, copy);
@@ -72,7 +79,7 @@ impl Linker<'_> {
                 } else if self.targets.contains_key(&value) || !readers.iter().all(is_inside) {
                     let Location { slot, role } = self.make_room(value, side);
                     ports.outputs.push(slot);
-                    outputs.push((names.of(value), copies[&value], role));
+                    outputs.push((self.port_name(value, &mut taken), copies[&value], role));
                 }
             }
         }
@@ -99,33 +106,14 @@ impl Linker<'_> {
             role: Role::Plain,
         })
     }
-}
 
-/// Names the ports of one piece: as the user did, where a value is the user's port.
-struct Names<'a> {
-    users: HashMap<Value, &'a str>,
-    taken: HashSet<String>,
-}
-
-impl<'a> Names<'a> {
-    fn new(graph: &'a Graph) -> Self {
-        let ports = graph
-            .inputs()
-            .iter()
-            .chain(graph.states())
-            .chain(graph.outputs());
-        Self {
-            users: ports.map(|port| (port.value, port.name.as_str())).collect(),
-            taken: HashSet::new(),
-        }
-    }
-
-    fn of(&mut self, value: Value) -> String {
-        let mut name = self.users.get(&value).map_or_else(
+    /// Names a port of one piece: as the user did, where the value is the user's port.
+    fn port_name(&self, value: Value, taken: &mut HashSet<String>) -> String {
+        let mut name = self.names.get(&value).map_or_else(
             || format!("value_{}", value.index()),
             |&name| name.to_owned(),
         );
-        while !self.taken.insert(name.clone()) {
+        while !taken.insert(name.clone()) {
             name.push('_');
         }
         name

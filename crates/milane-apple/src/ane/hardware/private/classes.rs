@@ -164,7 +164,10 @@ fn encoding(class: &AnyClass, selector: &CStr) -> Option<String> {
         _ => class.instance_method(name),
     }?;
     // SAFETY: the method is live, and the runtime returns null or a C string that it keeps.
-    let types = unsafe { CStr::from_ptr(ffi::method_getTypeEncoding(method).as_ref()?) };
+    let types = unsafe {
+        let types = ffi::method_getTypeEncoding(method);
+        (!types.is_null()).then(|| CStr::from_ptr(types))?
+    };
     Some(
         types
             .to_string_lossy()

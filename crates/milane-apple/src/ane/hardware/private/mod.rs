@@ -8,7 +8,7 @@ mod staging;
 
 use std::{
     sync::{
-        Arc, Mutex, MutexGuard, PoisonError,
+        Arc,
         atomic::{AtomicUsize, Ordering},
     },
     thread,
@@ -17,13 +17,14 @@ use std::{
 
 use objc2::{msg_send, rc::Retained, runtime::AnyObject};
 use objc2_foundation::{NSArray, NSNumber};
+use parking_lot::Mutex;
 
 use self::{classes::Classes, model::Model, staging::Staging};
 use super::Route;
 use crate::{
     Surface,
     ane::driver::{Bindings, Blob, DeviceInfo, Driver, Error, Interface, Program, Request},
-    foundation::{contained, numbers},
+    foundation::{contained, numbers, require_recent_system},
     surface::io_surface::{InFlight, Opaque},
 };
 
@@ -36,10 +37,6 @@ static COMPILES: AtomicUsize = AtomicUsize::new(0);
 /// Held for each compile, load and unload. It keeps the time of the last failed compile.
 static SERVICE: Mutex<Option<Instant>> = Mutex::new(None);
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 pub(super) struct Engine {
     classes: Classes,
     device: DeviceInfo,
@@ -47,6 +44,7 @@ pub(super) struct Engine {
 
 impl Engine {
     pub(super) fn open(route: Route) -> Result<Engine, Error> {
+        require_recent_system().map_err(Error::Unavailable)?;
         contained(Error::Unavailable, || {
             Ok(Engine {
                 classes: Classes::find(route)?,
@@ -62,10 +60,9 @@ impl Driver for Engine {
     }
 
     fn load(&self, text: &str, blobs: &[Blob<'_>]) -> Result<Box<dyn Program>, Error> {
-        let mut last_failure = lock(&SERVICE);
+        let mut last_failure = SERVICE.lock();
         let (model, staging) = contained(Error::Load, || {
-            let (model, directory) = Model::new(&self.classes, text, blobs)?;
-            let staging = Staging::write(directory, text, blobs)?;
+            let (model, staging) = Model::new(&self.classes, text, blobs)?;
             compile_and_load(&model, &mut last_failure)?;
             Ok((model, staging))
         })?;
@@ -128,7 +125,7 @@ unsafe impl Sync for Loaded {}
 
 impl Drop for Loaded {
     fn drop(&mut self) {
-        let _service = lock(&SERVICE);
+        let _service = SERVICE.lock();
         // Releasing a model does not unload it.
         if let Err(error) = contained(Error::Load, || self.model.unload()) {
             log::warn!("a Neural Engine program was not unloaded: {error}");
@@ -205,7 +202,7 @@ impl Request for Bound {
             inputs, outputs, ..
         } = &self.bindings;
         let _surfaces = InFlight::new(inputs.iter().map(|p| &p.1), outputs.iter().map(|p| &p.1));
-        let _evaluating = lock(&self.program.evaluating);
+        let _evaluating = self.program.evaluating.lock();
         contained(Error::Evaluate, || {
             self.program.model.evaluate(&self.request)
         })

@@ -15,7 +15,7 @@ use objc2_foundation::{NSData, NSDictionary, NSNumber, NSString};
 use super::{
     classes::{Classes, RouteClasses},
     errors::attempt,
-    staging,
+    staging::{self, Staging},
 };
 use crate::{
     ane::driver::{Blob, Error},
@@ -34,12 +34,12 @@ pub(super) enum Model {
 }
 
 impl Model {
-    /// The model, and the directory in which the compiler will look for its files.
+    /// The model, and its files where the compiler will look for them.
     pub(super) fn new(
         classes: &Classes,
         text: &str,
         blobs: &[Blob<'_>],
-    ) -> Result<(Model, PathBuf), Error> {
+    ) -> Result<(Model, Staging), Error> {
         match classes.route {
             RouteClasses::InMemory {
                 descriptor,
@@ -47,7 +47,8 @@ impl Model {
                 has_cache,
             } => {
                 let (model, directory) = in_memory_model(descriptor, model, text, blobs)?;
-                Ok((Model::InMemory { model, has_cache }, directory))
+                let staging = Staging::write(directory, text, blobs)?;
+                Ok((Model::InMemory { model, has_cache }, staging))
             }
             RouteClasses::Client { client, model } => {
                 let files = blobs
@@ -55,6 +56,8 @@ impl Model {
                     .flat_map(|blob| [blob.name.as_bytes(), blob.bytes]);
                 let name = content_hash([text.as_bytes()].into_iter().chain(files));
                 let directory = env::temp_dir().join(format!("milane-ane-{name}"));
+                let staging = Staging::write(directory.clone(), text, blobs)?;
+                // Foundation makes a directory's URL only of a path that exists.
                 let (url, key) = (file_url(&directory), NSString::from_str(&name));
                 // SAFETY: see the module's note.
                 let (client, model) = unsafe {
@@ -64,7 +67,7 @@ impl Model {
                     )
                 };
                 let (client, model) = (made(client, "connection")?, made(model, "model")?);
-                Ok((Model::Client { client, model }, directory))
+                Ok((Model::Client { client, model }, staging))
             }
         }
     }
@@ -177,6 +180,7 @@ fn in_memory_model(
 ) -> Result<(Object, PathBuf), Error> {
     let text = NSData::with_bytes(text.as_bytes());
     let weights = dictionary(blobs.iter().map(|blob| {
+        // The framework saves an entry's first value as a file, so these keys must stay as they are.
         let entry = dictionary([
             ("offset", NSNumber::new_usize(0).into()),
             ("data", NSData::with_bytes(blob.bytes).into()),
