@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use milane_fuzz::{one_thread, program_and_weights};
+use milane_fuzz::{SMALL_BYTES, one_thread, program_and_weights};
 use milane_mil::{Package, Tensor};
 use milane_sim::CoreMl;
 
@@ -13,7 +13,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         return;
     };
     let wanted = session.inputs("main").unwrap_or_default();
-    if wanted.iter().all(|(_, ty)| ty.byte_len() < 1 << 16) {
+    if wanted.iter().all(|(_, ty)| ty.byte_len() < SMALL_BYTES) {
         let zeros = wanted.iter().map(|(name, ty)| {
             (
                 name.as_str(),
