@@ -17,6 +17,8 @@ use crate::{Array, Builder, Error, Graph, Op, Operand, Port, Result, Type, Value
 const VERSION: u32 = 1;
 const VERSION_KEY: &str = "milane.version";
 const GRAPH_KEY: &str = "milane.graph";
+/// The longest header that safetensors reads.
+const MAX_HEADER_BYTES: usize = 100_000_000;
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -100,16 +102,19 @@ impl Graph {
                 },
             )
         });
-        let text = [
-            (VERSION_KEY, VERSION.to_string()),
-            (GRAPH_KEY, serde_json::to_string(&graph.document())?),
-        ];
-        let metadata = Metadata::new(
-            Some(text.map(|(key, value)| (key.to_owned(), value)).into()),
-            tensors.collect(),
-        )?;
-        let mut header = serde_json::to_vec(&metadata)?;
+        // The library keeps metadata in a hash map, whose order would differ from save to save.
+        let mut header = serde_json::to_value(Metadata::new(None, tensors.collect())?)?;
+        header["__metadata__"] = serde_json::json!({
+            VERSION_KEY: VERSION.to_string(),
+            GRAPH_KEY: serde_json::to_string(&graph.document())?,
+        });
+        let mut header = serde_json::to_vec(&header)?;
         header.resize(header.len().next_multiple_of(8), b' ');
+        if header.len() > MAX_HEADER_BYTES {
+            return Err(
+                format!("the nodes take more than {MAX_HEADER_BYTES} bytes as text").into(),
+            );
+        }
         let mut file = atomic_write_file::AtomicWriteFile::open(path)?;
         file.write_all(&(header.len() as u64).to_le_bytes())?;
         file.write_all(&header)?;

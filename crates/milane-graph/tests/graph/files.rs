@@ -29,6 +29,16 @@ fn every_op_comes_back_as_it_was() {
     }
 }
 
+#[test]
+fn a_graph_is_saved_as_the_same_bytes_each_time() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let saved = || {
+        with_named_dimensions().save(file.path()).unwrap();
+        fs::read(file.path()).unwrap()
+    };
+    assert!((0..16).all(|_| saved() == saved()));
+}
+
 /// Run with `MILANE_STORE_GRAPH=FILE` to make the stored file of a new version.
 #[test]
 fn a_graph_of_the_first_release_gives_its_results() {
