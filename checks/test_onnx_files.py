@@ -191,6 +191,14 @@ def test_bad_models_name_the_file_and_the_cause(milane, files, proto, words):
     assert "m.onnx" in message and words in message
 
 
+def test_a_wrong_name_gets_the_right_ones(milane, files, tmp_path):
+    proto = model("g (float[n] x) => (float[n] y) { y = Relu(x) }")
+    arguments = files(proto, arr_0=normal(2))
+    assert 'after its inputs, ["x"]' in milane.error(*arguments)
+    convert = "convert", arguments[1], "--out", tmp_path / "m.mlpackage", "--dim", "m=1"
+    assert 'named "m", only ["n"]' in milane.error(*convert)
+
+
 def test_cut_off_files(milane, files):
     arguments = files(unary("y = Add(x, w)", w=normal(99)), x=normal(99))
     for path in arguments[1], arguments[3]:
@@ -234,7 +242,7 @@ def test_external_data_stays_inside_the_folder(milane, tmp_path):
     (folder / "short.bin").write_bytes(bytes(10))
     outside = "inside the model's folder"
     refusals = {"../w.bin": outside, str(tmp_path / "w.bin"): outside, "link.bin": outside}
-    for location, words in (refusals | {"short.bin": "cut off"}).items():
+    for location, words in (refusals | {"short.bin": "cut off", "no.bin": "beside it"}).items():
         proto.graph.initializer[0].external_data[0].value = location
         path.write_bytes(proto.SerializeToString())
         assert words in milane.error("run", path)

@@ -272,6 +272,10 @@ def test_training_and_generation_match_the_command(milane, corpus, tmp_path):
     assert (
         ml.export(run, "gguf", tmp_path / "m.gguf")["bytes"] == (tmp_path / "m.gguf").stat().st_size
     )
+    with pytest.raises(ValueError, match="only for --format coreml"):
+        ml.export(run, "hf", tmp_path / "hf", context=8)
+    with pytest.raises(TypeError, match="decode"):
+        generator.generate(b"1 plus")
     with pytest.raises(ValueError, match="steps"):
         ml.train(corpus, steps=-1)
 

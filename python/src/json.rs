@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyDict, PyString};
+use pyo3::types::{PyBool, PyBytes, PyDict, PyString};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
@@ -30,6 +30,10 @@ fn value(name: &str, item: &Bound<'_, PyAny>, depth: usize) -> Result<Value> {
         Ok(truth.is_true().into())
     } else if let Ok(text) = item.cast::<PyString>() {
         Ok(text.to_cow()?.into())
+    } else if item.is_instance_of::<PyBytes>() {
+        Err(ill_typed(format_args!(
+            "{name} cannot be bytes: decode them"
+        )))
     } else if let Ok(dim) = item.cast::<Dim>() {
         serde_json::to_value(&dim.get().0).map_err(invalid)
     } else if let Ok(whole) = item.extract::<i128>() {

@@ -2,6 +2,7 @@
 
 use std::ops::ControlFlow;
 use std::path::PathBuf;
+use std::str::FromStr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::sync::{Mutex, TryLockError};
@@ -9,15 +10,15 @@ use std::time::Duration;
 
 use milane_llm::chat::{ChatOptions, Message};
 use milane_llm::eval::EvalOptions;
-use milane_llm::export::{ExportOptions, Format, Storage};
+use milane_llm::export::{ExportOptions, Storage};
 use milane_llm::generate::Request;
 use milane_llm::train::{Run, Settings};
-use milane_llm::weights::Dtype;
-use milane_llm::{Loading, Quantization, Source};
+use milane_llm::{Loading, Source};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use serde::Deserialize;
 use serde_json::{Map, Value};
+use strum::VariantNames;
 
 use crate::errors::{Result, forward_logs, invalid};
 use crate::json::{self, field, finish, take};
@@ -73,14 +74,13 @@ fn with_callbacks<T: Send>(
     raised.map_or_else(|| Ok(result?), Err)
 }
 
-/// One of `choices`, by name.
-fn choice<T: Copy>(given: &mut Given, name: &str, choices: &[(&str, T)]) -> Result<Option<T>> {
+/// A variant of `T`, by name.
+fn choice<T: FromStr + VariantNames>(given: &mut Given, name: &str) -> Result<Option<T>> {
     let pick = |text: String| {
-        let names: Vec<_> = choices.iter().map(|it| it.0).collect();
-        let found = choices.iter().find(|it| it.0 == text).map(|it| it.1);
-        found.ok_or_else(|| {
+        let known = T::VARIANTS;
+        text.parse().map_err(|_| {
             invalid(format_args!(
-                "{name} must be one of {names:?}, not {text:?}"
+                "{name} must be one of {known:?}, not {text:?}"
             ))
         })
     };
@@ -104,11 +104,7 @@ fn model(py: Python<'_>, mut given: Given) -> Result<(Source, Loading)> {
         hardware: take(&mut given)?,
         calibration: field(&mut given, "calibration")?,
         tokenizer: field(&mut given, "tokenizer")?,
-        quantize: choice(
-            &mut given,
-            "quantize",
-            &[("int8", Quantization::Int8), ("int4", Quantization::Int4)],
-        )?,
+        quantize: choice(&mut given, "quantize")?,
         scratch: or_default(&mut given, "scratch")?,
     };
     let (model, adapter) = (
@@ -167,35 +163,16 @@ pub fn evaluate<'py>(options: &Bound<'py, PyDict>) -> Result<Bound<'py, PyAny>> 
 
 #[pyfunction]
 pub fn export<'py>(options: &Bound<'py, PyDict>) -> Result<Bound<'py, PyAny>> {
-    const FORMATS: &[(&str, Format)] = &[
-        ("hf", Format::Hf),
-        ("gguf", Format::Gguf),
-        ("llama2c", Format::Llama2c),
-        ("coreml", Format::Coreml),
-    ];
     let (py, mut given) = (options.py(), json::object(options)?);
-    let quantized = choice(
-        &mut given,
-        "quantize",
-        &[("int8", Storage::Int8), ("int4", Storage::Int4)],
+    let storage = Storage::chosen(
+        choice(&mut given, "quantize")?,
+        choice(&mut given, "dtype")?,
     )?;
-    let dtype = choice(
-        &mut given,
-        "dtype",
-        &[
-            ("f32", Dtype::F32),
-            ("f16", Dtype::F16),
-            ("bf16", Dtype::Bf16),
-        ],
-    )?;
-    if quantized.is_some() && dtype.is_some() {
-        return Err(invalid("give quantize or dtype, not both"));
-    }
     let options = ExportOptions {
         context: field(&mut given, "context")?,
-        format: choice(&mut given, "format", FORMATS)?.unwrap_or_default(),
+        format: choice(&mut given, "format")?.unwrap_or_default(),
         out: or_default(&mut given, "out")?,
-        storage: quantized.or(dtype.map(Storage::Float)),
+        storage,
         tokenizer: field(&mut given, "tokenizer")?,
         chat: take(&mut given)?,
         scratch: or_default(&mut given, "scratch")?,

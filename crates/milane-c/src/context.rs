@@ -18,6 +18,7 @@ pub struct MilaneContext {
 
 impl Handle for MilaneContext {
     const KIND: &str = "context";
+    const IS_OWNER: bool = true;
 }
 
 /// Where and how to compute. Zero or null is the default of each field.

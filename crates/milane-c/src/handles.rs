@@ -14,6 +14,8 @@ use crate::status::{Failure, MILANE_CLOSED, MilaneStatus, Result, guard, invalid
 pub(crate) trait Handle: Any + Send + Sync {
     /// Its name in messages.
     const KIND: &str;
+    /// Whether other handles end with it. Only then does freeing it search the table.
+    const IS_OWNER: bool = false;
 }
 
 struct Entry {
@@ -84,11 +86,16 @@ pub(crate) fn free<T: Handle>(handle: *mut T) -> MilaneStatus {
             let is_ended = |id: &usize, entry: &mut Entry| {
                 *id == handle.addr() || entry.owner == Some(handle.addr())
             };
+            let last = if T::IS_OWNER {
+                usize::MAX
+            } else {
+                handle.addr()
+            };
             // Collected first, so that the objects are dropped with the table unlocked.
             let ended: Vec<_> = TABLE
                 .write()
                 .entries
-                .extract_if(handle.addr().., is_ended)
+                .extract_if(handle.addr()..=last, is_ended)
                 .collect();
             drop(ended);
         }

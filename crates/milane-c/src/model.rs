@@ -103,16 +103,7 @@ pub unsafe extern "C" fn milane_model_load(
     // SAFETY: see the crate's note.
     guard(|| unsafe {
         let (result, given) = (out("model", model)?, &list("source", source, 1)?[0]);
-        let quantize = match optional_text("quantize", given.quantize)? {
-            None => None,
-            Some("int8") => Some(Quantization::Int8),
-            Some("int4") => Some(Quantization::Int4),
-            Some(other) => {
-                return Err(invalid(format!(
-                    "`quantize` is {other:?}, not one of int8, int4"
-                )));
-            }
-        };
+        let quantize = setting("quantize", given.quantize, Quantization::VARIANTS)?;
         let hardware = MilaneOptions::at(options)?
             .map(|options| options.hardware())
             .transpose()?

@@ -23,6 +23,7 @@ pub struct MilaneEngine(Engine);
 
 impl Handle for MilaneEngine {
     const KIND: &str = "engine";
+    const IS_OWNER: bool = true;
 }
 
 /// A loaded MIL program, with a surface for each port.

@@ -8,7 +8,7 @@ use milane_llm::chat::ChatOptions;
 use milane_llm::generate::{Generator, Request, Sampling};
 use milane_llm::{Loading, Quantization, Source};
 
-use crate::shared::choice;
+use crate::values::choice;
 use crate::{Result, Shared};
 
 /// A trained model to run.
@@ -24,7 +24,7 @@ pub struct ModelFlags {
     #[arg(long, value_name = "PATH|ID")]
     tokenizer: Option<String>,
     /// Hold the matrices in fewer bits
-    #[arg(long, value_parser = PossibleValuesParser::new(["int8", "int4"]).map(quantization))]
+    #[arg(long, value_parser = choice::<Quantization>())]
     quantize: Option<Quantization>,
     /// Text to calibrate int8 activations on, for Apple's devices [default: a built-in sample]
     #[arg(long, value_name = "FILE", requires = "quantize")]
@@ -32,14 +32,6 @@ pub struct ModelFlags {
     /// Allow a preset or a config.json, whose weights are random
     #[arg(long)]
     scratch: bool,
-}
-
-fn quantization(name: String) -> Quantization {
-    if name == "int8" {
-        Quantization::Int8
-    } else {
-        Quantization::Int4
-    }
 }
 
 impl ModelFlags {

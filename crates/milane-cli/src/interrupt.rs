@@ -26,20 +26,18 @@ pub fn on_any_signal() -> io::Result<Arc<AtomicBool>> {
     flag::register(SIGTERM, stop.clone())?;
     #[cfg(unix)]
     if !is_under_nohup() {
-        flag::register(libc::SIGHUP, stop.clone())?;
+        flag::register(signal_hook::consts::SIGHUP, stop.clone())?;
     }
     Ok(stop)
 }
 
+/// A child inherits the signals that we ignore, so under `nohup` it survives its own hang-up.
 #[cfg(unix)]
-#[allow(unsafe_code)]
 fn is_under_nohup() -> bool {
-    // SAFETY: all zeros is a valid `sigaction`, and with no new action the call only fills it in.
-    unsafe {
-        let mut action: libc::sigaction = std::mem::zeroed();
-        libc::sigaction(libc::SIGHUP, std::ptr::null(), &mut action);
-        action.sa_sigaction == libc::SIG_IGN
-    }
+    let child = process::Command::new("/bin/sh")
+        .args(["-c", "kill -HUP $$"])
+        .status();
+    child.is_ok_and(|status| status.success())
 }
 
 /// Ends the process with a failing status if a signal came, so that a script does not go on.

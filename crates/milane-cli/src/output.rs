@@ -5,11 +5,13 @@ use std::fmt::Display;
 use std::io::{self, Write};
 use std::sync::Mutex;
 
+use serde::Serialize;
+
 /// Notes that wait while the dashboard has the terminal.
 static HELD: Mutex<Option<Vec<String>>> = Mutex::new(None);
 
 /// Replaces the control characters that could drive a terminal. Newlines and tabs stay.
-pub fn printable(text: &str) -> String {
+fn printable(text: &str) -> String {
     let shown = |c: char| match c {
         '\r' => None,
         '\n' | '\t' => Some(c),
@@ -22,8 +24,31 @@ pub fn printable(text: &str) -> String {
 /// Writes text to standard output at once, with no newline.
 pub fn print(text: &str) -> io::Result<()> {
     let mut out = io::stdout().lock();
-    out.write_all(printable(text).as_bytes())?;
-    out.flush()
+    let written = out.write_all(printable(text).as_bytes());
+    written
+        .and_then(|()| out.flush())
+        .map_err(|cause| io::Error::new(cause.kind(), format!("standard output: {cause}")))
+}
+
+/// Writes a line of JSON. JSON itself lets DEL and the C1 controls stand, so those are escaped here.
+pub fn print_json(value: &impl Serialize) -> io::Result<()> {
+    let mut line = String::new();
+    for c in serde_json::to_string(value)?.chars() {
+        match c.is_control() {
+            true => line += &format!("\\u{:04x}", u32::from(c)),
+            false => line.push(c),
+        }
+    }
+    print(&(line + "\n"))
+}
+
+/// Says why the command has failed, and if asked also as the JSON object that stands for its result.
+pub fn failure(message: &str, as_json: bool) {
+    note(format_args!("error: {message}"));
+    if as_json {
+        // The failure may be that of standard output itself.
+        let _ = print_json(&serde_json::json!({ "error": message }));
+    }
 }
 
 /// Writes a line to standard error. A run must outlive its terminal, so a failure is ignored.

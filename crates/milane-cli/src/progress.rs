@@ -1,4 +1,4 @@
-//! Shows a run's events: a bar on a terminal, and otherwise a line now and then.
+//! Shows how far work has come: a bar on a terminal, and otherwise a line now and then.
 
 use std::time::{Duration, Instant};
 
@@ -11,6 +11,20 @@ const LINE_INTERVAL: Duration = Duration::from_secs(5);
 /// The weight of the newest step in the running means.
 const SMOOTHING: f64 = 0.1;
 
+/// Shows that so much is done of so much, on a terminal, until it is dropped.
+pub fn bar() -> impl Fn(usize, usize) {
+    let bar = ProgressBar::no_length().with_style(style("{wide_bar} {percent}%"));
+    move |done, total| {
+        bar.set_length(total as u64);
+        bar.set_position(done as u64);
+    }
+}
+
+fn style(template: &str) -> ProgressStyle {
+    ProgressStyle::with_template(template).expect("the template is valid")
+}
+
+/// Shows a run's events.
 pub struct Progress {
     bar: ProgressBar,
     steps: usize,
@@ -33,11 +47,9 @@ impl Progress {
         match event {
             Event::Start(start) => {
                 output::note(start);
-                let style = ProgressStyle::with_template("{msg}  {wide_bar}")
-                    .expect("the template is valid");
                 self.steps = start.steps;
                 self.bar = ProgressBar::new(start.steps as u64)
-                    .with_style(style)
+                    .with_style(style("{msg}  {wide_bar}"))
                     .with_position(start.step as u64);
             }
             Event::Step(step) => self.show_step(step),

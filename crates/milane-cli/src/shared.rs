@@ -1,23 +1,22 @@
 //! The flags that every subcommand takes.
 
-use std::error::Error;
+use std::cell::Cell;
 use std::ffi::OsString;
 use std::fmt::Display;
-use std::io::{self, Write};
-use std::str::FromStr;
 
-use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::builder::PossibleValuesParser;
 use milane::{Chip, Device, Precision};
 use milane_llm::Hardware;
 use serde::Serialize;
 use strum::VariantNames;
 
+use crate::values::choice;
 use crate::{Result, output};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Shared options", next_display_order = 100)]
 pub struct Shared {
-    /// Where to compute [default: auto]
+    /// Where to compute; coreml reaches Apple's GPU [default: auto]
     #[arg(long, global = true, value_parser = choice::<Device>())]
     pub device: Option<Device>,
     /// The chip that a simulator plays [default: m4]
@@ -41,17 +40,15 @@ pub struct Shared {
     /// The command line that starts milane again.
     #[arg(skip)]
     pub program: Vec<OsString>,
-}
-
-/// Parses an enum, and lists its variants in the help.
-pub fn choice<T>() -> impl TypedValueParser<Value = T>
-where
-    T: VariantNames + FromStr<Err: Error + Send + Sync + 'static> + Clone + Send + Sync + 'static,
-{
-    PossibleValuesParser::new(T::VARIANTS).try_map(|name| name.parse::<T>())
+    #[arg(skip)]
+    has_reported: Cell<bool>,
 }
 
 impl Shared {
+    pub fn started_by(self, program: Vec<OsString>) -> Self {
+        Self { program, ..self }
+    }
+
     /// The device and the precision that were asked for.
     pub fn hardware(&self) -> Hardware {
         Hardware {
@@ -63,13 +60,22 @@ impl Shared {
         }
     }
 
-    /// Prints a command's result: `value` with `--json`, or else `text`.
+    /// Prints a command's result: `value` with `--json`, or else `text`. A reader that has left
+    /// changes neither the files that the command goes on to write nor its exit status.
     pub fn report(&self, value: &impl Serialize, text: impl Display) -> Result {
-        if self.json {
-            writeln!(io::stdout(), "{}", serde_json::to_string(value)?)?;
-        } else {
-            output::print(&format!("{text}\n"))?;
+        let printed = match self.json {
+            true => output::print_json(value),
+            false => output::print(&format!("{text}\n")),
+        };
+        self.has_reported.set(printed.is_ok());
+        match printed {
+            Err(error) if !output::is_closed_pipe(&error) => Err(error.into()),
+            _ => Ok(()),
         }
-        Ok(())
+    }
+
+    /// Whether `--json` still waits for its one object.
+    pub fn owes_json(&self) -> bool {
+        self.json && !self.has_reported.get()
     }
 }

@@ -20,7 +20,8 @@ const SAMPLE_TOKENS: usize = 1024;
 const MAX_SAMPLE_BYTES: u64 = 16 << 20;
 
 /// A narrower form for a model's matrices, made as they are loaded.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumString, strum::VariantNames)]
+#[strum(serialize_all = "lowercase")]
 pub enum Quantization {
     /// Eight bits a weight.
     Int8,

@@ -31,7 +31,11 @@ impl Model {
     fn parse(path: &Path) -> Result<Self, Box<dyn std::error::Error>> {
         let malformed =
             |cause: &dyn std::fmt::Display| format!("this is not a whole ONNX model: {cause}");
-        let file = proto::Model::decode(map_file(path)?).map_err(|cause| malformed(&cause))?;
+        let bytes = map_file(path)?;
+        if bytes.starts_with(b"version https://git-lfs") {
+            return Err("is a Git LFS pointer, not the model; run `git lfs pull`".into());
+        }
+        let file = proto::Model::decode(bytes).map_err(|cause| malformed(&cause))?;
         let graph = file.graph.ok_or_else(|| malformed(&"it has no graph"))?;
         if file.opsets.is_empty() {
             return Err(malformed(&"it names no opset").into());

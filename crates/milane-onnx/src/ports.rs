@@ -1,6 +1,6 @@
 //! The types of a model's inputs.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use milane_graph::{Array, Dim, Error, MAX_ELEMENTS, Result, Sizes, Type};
 
@@ -14,16 +14,17 @@ pub fn input_types<'m>(
     given: &[(&str, &Array)],
 ) -> Result<Vec<(&'m proto::Port, Type)>> {
     let constants: HashSet<_> = graph.initializers.iter().map(|it| &it.name).collect();
-    let array = |name: &str| given.iter().find(|it| it.0 == name).map(|it| it.1);
+    let arrays: HashMap<_, _> = given.iter().copied().collect();
+    let array = |name: &str| arrays.get(name).copied();
     let is_input =
         |port: &&proto::Port| !constants.contains(&port.name) || array(&port.name).is_some();
     let ports: Vec<_> = graph.inputs.iter().filter(is_input).collect();
-    let port_names = || ports.iter().map(|port| &port.name).collect::<Vec<_>>();
+    let port_names: BTreeSet<_> = ports.iter().map(|port| port.name.as_str()).collect();
     for (name, _) in given {
         require!(
-            ports.iter().any(|port| port.name == *name),
-            "it has no input {name:?}, only {:?}",
-            port_names()
+            port_names.contains(name),
+            "it has no input {name:?}; name the arrays after its inputs, {:?}",
+            Vec::from_iter(&port_names)
         );
     }
     let shapes = ports
@@ -33,14 +34,14 @@ pub fn input_types<'m>(
         .flat_map(|it| &it.dims)
         .map(|dim| dim.name.as_str())
         .collect();
-    let mut unused = sizes.clone();
+    let mut used = BTreeSet::new();
     let mut inputs = Vec::new();
     for &port in &ports {
         let name = &port.name;
         let in_input = |cause: Error| Error::Type(format!("the input {name:?}: {cause}"));
         let declared = declared_type(port, &names, array(name)).map_err(in_input)?;
         for dim in &declared.shape {
-            dim.visit_names(&mut |name, _| _ = unused.remove(name));
+            dim.visit_names(&mut |name, _| _ = used.insert(name.to_owned()));
         }
         let ty = match array(name) {
             Some(array) => fitting(array, &declared).map_err(in_input)?,
@@ -53,9 +54,10 @@ pub fn input_types<'m>(
         };
         inputs.push((port, ty));
     }
-    if let Some(name) = unused.keys().next() {
+    if let Some(name) = sizes.keys().find(|name| !used.contains(*name)) {
         return Err(Error::Type(format!(
-            "no input has a dimension named {name:?}"
+            "no input has a dimension named {name:?}, only {:?}",
+            Vec::from_iter(used)
         )));
     }
     Ok(inputs)

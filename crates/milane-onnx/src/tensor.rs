@@ -102,7 +102,9 @@ impl Reader {
             return Err(outside());
         }
         let folder = std::path::absolute(&self.model)?.with_file_name("");
-        let file = folder.join(location).canonicalize()?;
+        let missing = |cause| format!("this part of the model must lie beside it: {cause}");
+        let file = folder.join(location).canonicalize();
+        let file = file.map_err(|cause| std::io::Error::other(missing(cause)))?;
         let is_inside = file.starts_with(folder.canonicalize()?)
             || file.parent() == self.model.canonicalize()?.parent();
         if is_inside {

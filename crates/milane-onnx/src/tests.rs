@@ -124,6 +124,12 @@ fn every_cut_of_a_file_is_refused() {
     }
 }
 
+#[test]
+fn a_pointer_to_a_model_is_named_as_one() {
+    let error = import(b"version https://git-lfs.github.com/spec/v1\n").unwrap_err();
+    assert!(error.to_string().contains("git lfs pull"), "{error}");
+}
+
 /// The manual lists exactly the ops that are supported.
 #[test]
 fn the_manual_names_every_op() {

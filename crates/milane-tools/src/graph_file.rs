@@ -17,13 +17,24 @@ pub enum GraphFile {
 impl GraphFile {
     /// Reads the file, in the format that its extension names.
     pub fn open(path: &Path) -> Result<Self> {
+        if path.is_dir() {
+            let cause = "is a folder, not an ONNX model or a milane graph; \
+                         a language model's folder is for `generate` and `export`";
+            return Err(Error::in_file(path, cause));
+        }
         if path
             .extension()
             .is_some_and(|it| it.eq_ignore_ascii_case("onnx"))
         {
             return Model::open(path).map(Self::Onnx);
         }
-        Ok(Self::Milane(path.to_owned(), Graph::load(path)?))
+        match Graph::load(path) {
+            Err(Error::File { path, cause }) if path.is_file() => Err(Error::in_file(
+                &path,
+                format!("{cause} (only a name that ends in .onnx is read as ONNX)"),
+            )),
+            graph => Ok(Self::Milane(path.to_owned(), graph?)),
+        }
     }
 
     /// The graph, with the named dimensions in `sizes` fixed and the others open.

@@ -3,13 +3,15 @@
 
 pub mod bench;
 pub mod conformance;
+pub mod convert;
 pub mod dashboard;
+mod destination;
+pub mod doctor;
 mod graph_file;
-pub mod npz;
+mod npz;
 pub mod profile;
 pub mod run;
 pub mod webnn;
 
+pub use destination::{Contents, Destination};
 pub use graph_file::GraphFile;
-pub mod convert;
-pub mod doctor;

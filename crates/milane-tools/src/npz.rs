@@ -1,6 +1,6 @@
 //! NumPy's `.npz` files: a zip archive with one `.npy` array for each name.
 
-use std::io::{BufWriter, Cursor, Read, Write};
+use std::io::{Cursor, Read, Seek, Write};
 use std::path::Path;
 
 use milane::{Array, Builder, Cpu, DataType, Error, Type};
@@ -87,40 +87,30 @@ fn read_array(member: &mut dyn Read, cpu: &Cpu) -> Result<Array> {
     Ok(builder.graph().evaluate(&[value], cpu)?.remove(0))
 }
 
-/// Writes named arrays, replacing any file at `path` only once the new one is whole. Those for
-/// which `is_boolean` holds are stored as `bool`.
+/// Writes named arrays. Those for which `is_boolean` holds are stored as `bool`.
 pub fn write(
-    path: &Path,
+    file: impl Write + Seek,
     arrays: &[(String, Array)],
     is_boolean: impl Fn(&str) -> bool,
-) -> milane::Result<()> {
-    let write = || -> Result<()> {
-        let mut file = atomic_write_file::AtomicWriteFile::open(path)?;
-        let mut archive = zip::ZipWriter::new(BufWriter::new(&mut file));
-        let options = zip::write::SimpleFileOptions::default()
-            .compression_method(zip::CompressionMethod::Stored);
-        for (name, array) in arrays {
-            let found = CODES.iter().find(|it| it.1 == array.dtype()).map(|it| it.0);
-            let code = found
-                .ok_or_else(|| format!("{name:?} is {}, which NumPy cannot hold", array.dtype()))?;
-            let code = if is_boolean(name) { "b1" } else { code };
-            let shape: Vec<_> = array
-                .ty()
-                .sizes()
-                .into_iter()
-                .map(|len| len as u64)
-                .collect();
-            archive.start_file(format!("{name}.npy"), options.large_file(true))?;
-            let header =
-                WriteOptions::new_header_only().dtype(DType::Plain(format!("<{code}").parse()?));
-            header
-                .shape(&shape)
-                .writer(&mut archive)
-                .write_header_only()?;
-            archive.write_all(array.bytes())?;
-        }
-        archive.finish()?.flush()?;
-        Ok(file.commit()?)
-    };
-    write().map_err(|cause| Error::in_file(path, cause))
+) -> Result<()> {
+    let mut archive = zip::ZipWriter::new(file);
+    let options = zip::write::SimpleFileOptions::default()
+        .compression_method(zip::CompressionMethod::Stored)
+        .large_file(true);
+    for (name, array) in arrays {
+        let found = CODES.iter().find(|it| it.1 == array.dtype()).map(|it| it.0);
+        let code = found
+            .ok_or_else(|| format!("{name:?} is {}, which NumPy cannot hold", array.dtype()))?;
+        let code = if is_boolean(name) { "b1" } else { code };
+        let shape: Vec<_> = array.ty().sizes().iter().map(|&len| len as u64).collect();
+        archive.start_file(format!("{name}.npy"), options)?;
+        WriteOptions::new_header_only()
+            .dtype(DType::Plain(format!("<{code}").parse()?))
+            .shape(&shape)
+            .writer(&mut archive)
+            .write_header_only()?;
+        archive.write_all(array.bytes())?;
+    }
+    archive.finish()?;
+    Ok(())
 }

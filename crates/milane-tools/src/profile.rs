@@ -1,22 +1,22 @@
 //! Time by op, as a table and as a trace in the JSON format that Perfetto opens.
 
 use std::fmt;
-use std::io::{self, BufWriter, Write};
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use atomic_write_file::AtomicWriteFile;
-use milane::{Context, Counters, StepTime};
+use milane::{Context, Counters, Result, StepTime};
 use milane_llm::units::{Seconds, Si};
 use serde_json::Value;
+
+use crate::{Contents, Destination};
 
 const TABLE_ROWS: usize = 20;
 
 /// Times everything that a context runs.
 pub struct Profiler {
     context: Context,
-    path: PathBuf,
-    file: AtomicWriteFile,
+    file: Destination,
     start: Instant,
     counts: Option<Counters>,
 }
@@ -33,12 +33,11 @@ pub struct Profile {
 
 impl Profiler {
     /// Starts, once it is sure that the trace can be written.
-    pub fn start(context: &Context, path: &Path) -> io::Result<Self> {
-        let file = AtomicWriteFile::open(path).map_err(|it| at(path, &it))?;
+    pub fn start(context: &Context, path: &Path) -> Result<Self> {
+        let file = Destination::new(path, Contents::Trace)?;
         context.start_profile();
         Ok(Self {
             context: context.clone(),
-            path: path.into(),
             file,
             start: Instant::now(),
             counts: context.counters(),
@@ -46,7 +45,7 @@ impl Profiler {
     }
 
     /// Stops, and writes the trace.
-    pub fn finish(mut self) -> io::Result<Profile> {
+    pub fn finish(self) -> Result<Profile> {
         let profile = Profile {
             elapsed: self.start.elapsed(),
             steps: self.context.finish_profile(),
@@ -55,18 +54,12 @@ impl Profiler {
                 .counters()
                 .zip(self.counts)
                 .map(|(now, before)| now - before),
-            path: self.path,
+            path: self.file.path().into(),
         };
-        let written = write_trace(BufWriter::new(&mut self.file), &profile.steps);
-        written
-            .and_then(|()| self.file.commit())
-            .map_err(|it| at(&profile.path, &it))?;
+        self.file
+            .write(|file| Ok(write_trace(file, &profile.steps)?))?;
         Ok(profile)
     }
-}
-
-fn at(path: &Path, error: &io::Error) -> io::Error {
-    io::Error::new(error.kind(), format!("{}: {error}", path.display()))
 }
 
 /// The time in which these steps kept only one thread busy.
@@ -103,8 +96,7 @@ fn write_trace(mut out: impl Write, steps: &[StepTime]) -> io::Result<()> {
         )?;
     }
     let serial_ms = serial_seconds(steps) * 1e3;
-    writeln!(out, r#"],"otherData":{{"serial_ms":{serial_ms}}}}}"#)?;
-    out.flush()
+    writeln!(out, r#"],"otherData":{{"serial_ms":{serial_ms}}}}}"#)
 }
 
 impl fmt::Display for Profile {

@@ -6,11 +6,11 @@ use std::time::Instant;
 
 use milane::{
     Array, Check, ComputeUnits, Context, CoreMl, CoreMlLoad, CoreMlStatistics, Device, Error,
-    Explanation, Options, Result,
+    Explanation, Graph, Options, Result,
 };
 use serde::Serialize;
 
-use crate::{GraphFile, npz};
+use crate::{Contents, Destination, GraphFile, npz};
 
 /// What to run, and what to find out.
 #[derive(Clone, Copy, Debug)]
@@ -104,6 +104,28 @@ pub fn sweep(options: &Options, request: Request<'_>) -> Result<Sweep> {
     })
 }
 
+impl Sweep {
+    /// Fails if no attempt worked, or if one differs from the CPU.
+    pub fn verdict(&self) -> Result<()> {
+        let reports = || self.attempts.iter().flat_map(|attempt| &attempt.report);
+        let failed = || Error::Operation("Core ML failed with every choice of processors".into());
+        reports().next().ok_or_else(failed)?;
+        reports().try_for_each(Report::verdict)
+    }
+}
+
+impl Report {
+    /// Fails if the device was compared with the CPU, and differs.
+    pub fn verdict(&self) -> Result<()> {
+        match &self.check {
+            Some(check) if !check.passed => Err(Error::Operation(
+                "the device's results differ from the CPU's".into(),
+            )),
+            _ => Ok(()),
+        }
+    }
+}
+
 impl fmt::Display for Sweep {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let text = |Attempt {
@@ -129,8 +151,32 @@ fn milliseconds(since: Instant) -> f64 {
     since.elapsed().as_secs_f64() * 1e3
 }
 
+fn destination(path: &Path, inputs: Option<&Path>) -> Result<Destination> {
+    let real = |path: &Path| path.canonicalize().ok();
+    if real(path).is_some() && real(path) == inputs.and_then(real) {
+        let cause = "the outputs would replace the inputs; choose another file";
+        return Err(Error::in_file(path, cause));
+    }
+    Destination::new(path, Contents::Arrays)
+}
+
+/// Names what a graph takes, and how to give it.
+fn needs_inputs(path: &Path, graph: &Graph) -> Error {
+    let mut cause =
+        "it needs --inputs, a file made by numpy.savez(\"in.npz\", NAME=ARRAY, ...) with:"
+            .to_owned();
+    for port in graph.inputs() {
+        cause += &format!("\n  {}: {}", port.name.escape_debug(), graph.ty(port.value));
+    }
+    Error::in_file(path, cause)
+}
+
 /// Loads, compiles and runs the graph.
 pub fn run(context: &Context, request: Request<'_>) -> Result<Report> {
+    let destination = request
+        .outputs
+        .map(|path| destination(path, request.inputs));
+    let destination = destination.transpose()?;
     let arrays = request
         .inputs
         .map(|path| npz::read(path, context.cpu()))
@@ -143,7 +189,12 @@ pub fn run(context: &Context, request: Request<'_>) -> Result<Report> {
 
     let start = Instant::now();
     let file = GraphFile::open(request.file)?;
-    let executable = context.build(&file.graph_for(&named, context)?)?;
+    let graph = file.graph_for(&named, context)?;
+    if named.is_empty() && !graph.inputs().is_empty() {
+        return Err(needs_inputs(request.file, &graph));
+    }
+    let executable = context.build(&graph)?;
+    drop(graph);
     let inputs = executable.input_tensors(&named)?;
     let inputs: Vec<_> = inputs.iter().collect();
     let outputs = executable.output_tensors(&inputs)?;
@@ -172,10 +223,10 @@ pub fn run(context: &Context, request: Request<'_>) -> Result<Report> {
             .map(|port| port.name.clone())
             .zip(&outputs)
     };
-    if let Some(path) = request.outputs {
+    if let Some(destination) = destination {
         let results = ports().map(|(name, tensor)| Ok((name, tensor.to_array()?)));
         let results: Vec<(String, Array)> = results.collect::<Result<_>>()?;
-        npz::write(path, &results, |name| file.is_boolean(name))?;
+        destination.write(|npz| npz::write(npz, &results, |name| file.is_boolean(name)))?;
     }
     let shapes: Vec<_> = inputs.iter().map(|tensor| tensor.shape()).collect();
     let shapes: Vec<_> = shapes.iter().map(Vec::as_slice).collect();

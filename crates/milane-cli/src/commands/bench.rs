@@ -1,11 +1,11 @@
 //! `milane bench`
 
-use std::fs;
 use std::path::PathBuf;
 
 use milane_tools::bench::{self, Benchmark, Options};
+use milane_tools::{Contents, Destination};
 
-use crate::shared::choice;
+use crate::values::choice;
 use crate::{Result, Shared};
 
 const EXAMPLES: &str = "Examples:
@@ -31,6 +31,10 @@ pub struct Args {
 }
 
 pub fn run(args: Args, shared: &Shared) -> Result {
+    let file = args
+        .report
+        .map(|it| Destination::new(&it, Contents::Benchmarks));
+    let file = file.transpose()?;
     let options = Options {
         hardware: shared.hardware(),
         only: args.only,
@@ -42,9 +46,8 @@ pub fn run(args: Args, shared: &Shared) -> Result {
     spinner.finish_and_clear();
     let report = report?;
     shared.report(&report, &report)?;
-    if let Some(path) = args.report {
-        fs::write(&path, report.markdown())
-            .map_err(|cause| format!("{}: {cause}", path.display()))?;
+    if let Some(file) = file {
+        file.write_text(&report.markdown())?;
     }
     if report.has_failed() {
         return Err("a benchmark failed; its row says why".into());

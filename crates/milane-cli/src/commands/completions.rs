@@ -1,10 +1,9 @@
 //! `milane completions`
 
-use clap::CommandFactory;
 use clap_complete::Shell;
 use serde_json::json;
 
-use crate::{Cli, Result, Shared};
+use crate::{Result, Shared, usage};
 
 /// Print a completion script for a shell
 #[derive(clap::Args)]
@@ -16,7 +15,7 @@ pub struct Args {
 
 pub fn run(args: Args, shared: &Shared) -> Result {
     let mut script = Vec::new();
-    clap_complete::generate(args.shell, &mut Cli::command(), "milane", &mut script);
+    clap_complete::generate(args.shell, &mut usage::grammar(), "milane", &mut script);
     let script = String::from_utf8(script)?;
     shared.report(&json!({ "script": script }), script.trim_end())
 }

@@ -2,10 +2,10 @@
 
 use std::path::PathBuf;
 
-use milane::{Context, Device, Error};
-use milane_tools::conformance;
+use milane::{Context, Device};
+use milane_tools::{Contents, Destination, conformance};
 
-use crate::shared::choice;
+use crate::values::choice;
 use crate::{Result, Shared};
 
 /// Run WebNN's test cases from Web Platform Tests
@@ -36,6 +36,10 @@ pub struct Args {
 }
 
 pub fn run(args: Args, shared: &Shared) -> Result {
+    let page = args
+        .report
+        .map(|it| Destination::new(&it, Contents::Conformance));
+    let page = page.transpose()?;
     let mut first = shared.hardware().options();
     // Thousands of tiny models would push the user's own out of the cache.
     first.coreml.cache_bytes = 0;
@@ -57,8 +61,8 @@ pub fn run(args: Args, shared: &Shared) -> Result {
         &options,
     )?;
     shared.report(&report, &report)?;
-    if let Some(path) = &args.report {
-        std::fs::write(path, report.to_html()).map_err(|cause| Error::in_file(path, cause))?;
+    if let Some(page) = page {
+        page.write_text(&report.to_html())?;
     }
     match report.failed() {
         0 => Ok(()),

@@ -6,6 +6,7 @@ use milane::Precision;
 use milane::convert::Choices;
 use milane_tools::convert::{self, Request};
 
+use crate::values::{dimension, model_path};
 use crate::{Result, Shared};
 
 const EXAMPLES: &str = "Examples:
@@ -21,7 +22,7 @@ pub struct Args {
     /// The model: FILE.onnx, or a graph that milane saved
     file: PathBuf,
     /// The package to write
-    #[arg(long, value_name = "X.mlpackage")]
+    #[arg(long, value_name = "X.mlpackage", value_parser = model_path())]
     out: PathBuf,
     /// The size of a named dimension, or several; may be repeated [default: that of --inputs]
     #[arg(long, value_name = "NAME=N[,N...]", value_parser = dimension)]
@@ -30,29 +31,11 @@ pub struct Args {
     #[arg(long, value_name = "IN.npz")]
     inputs: Option<PathBuf>,
     /// Also compile the package into this folder, which needs a Mac
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", value_parser = model_path())]
     compiled: Option<PathBuf>,
     /// Replace an earlier package
     #[arg(long)]
     force: bool,
-}
-
-fn dimension(text: &str) -> std::result::Result<(String, Vec<usize>), String> {
-    let (name, sizes) = text.rsplit_once('=').ok_or("expected NAME=N")?;
-    let size = |text: &str| {
-        text.trim()
-            .parse()
-            .ok()
-            .filter(|&size| size > 0)
-            .ok_or(format!("{text:?} is not a size"))
-    };
-    Ok((
-        name.into(),
-        sizes
-            .split(',')
-            .map(size)
-            .collect::<std::result::Result<_, _>>()?,
-    ))
 }
 
 pub fn run(args: Args, shared: &Shared) -> Result {

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use milane_llm::eval::{EvalOptions, evaluate};
 
 use crate::flags::{ChatFlags, ModelFlags};
-use crate::{Result, Shared};
+use crate::{Result, Shared, progress};
 
 /// Measure a model's loss and perplexity on some data
 #[derive(clap::Args)]
@@ -31,13 +31,10 @@ pub fn run(args: Args, shared: &Shared) -> Result {
         seq: args.seq,
         chat: args.chat.options(),
     };
-    let bar = indicatif::ProgressBar::no_length();
-    let score = evaluate(&source, &loading, &options, |done, total| {
-        bar.set_length(total as u64);
-        bar.set_position(done as u64);
+    let show = progress::bar();
+    let score = evaluate(&source, &loading, &options, move |done, total| {
+        show(done, total);
         ControlFlow::Continue(())
-    });
-    bar.finish_and_clear();
-    let score = score?;
+    })?;
     shared.report(&score, score)
 }

@@ -11,8 +11,8 @@ use crate::monitor::ProfileFlag;
 use crate::{Result, Shared, output};
 
 const EXAMPLES: &str = "Examples:
-  milane generate --model runs/bard --prompt \"ROMEO:\"
-  milane generate --model HuggingFaceTB/SmolLM2-135M-Instruct --quantize int8 --prompt - < question.txt";
+  milane generate --model runs/book --prompt \"It was\"
+  milane generate --model HuggingFaceTB/SmolLM2-135M-Instruct --prompt - < question.txt";
 
 /// Continue a prompt, or answer it if the model has a chat template
 #[derive(clap::Args)]
@@ -74,10 +74,15 @@ pub fn run(args: Args, shared: &Shared) -> Result {
         Ok(generator.generate(&prompt, &request, print)?)
     })?;
     written?;
+    if !shared.json {
+        output::print("\n")?;
+    }
     if let Some(path) = &args.logits {
         completion.save_logits(path)?;
     }
-    shared.report(&completion, "")?;
+    if shared.json {
+        shared.report(&completion, "")?;
+    }
     completion.limit.into_iter().for_each(output::note);
     output::note(completion.speed());
     Ok(())

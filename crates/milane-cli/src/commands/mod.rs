@@ -22,14 +22,14 @@ pub enum Command {
     Generate(generate::Args),
     Chat(chat::Args),
     Eval(eval::Args),
-    Conformance(conformance::Args),
-    Run(run::Args),
     Export(export::Args),
     Data(data::Args),
+    Watch(watch::Args),
+    Run(run::Args),
     Convert(convert::Args),
     Doctor(doctor::Args),
-    Watch(watch::Args),
     Bench(bench::Args),
+    Conformance(conformance::Args),
     Completions(completions::Args),
 }
 

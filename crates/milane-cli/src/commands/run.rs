@@ -1,12 +1,12 @@
 //! `milane run`
 
-use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use milane::{Context, CoreMlOptions, Device, Options};
-use milane_tools::run::{self, Report, Request};
+use milane_tools::run::{self, Request};
 
 use crate::monitor::ProfileFlag;
+use crate::values::count;
 use crate::{Result, Shared};
 
 const EACH: &str = "each";
@@ -26,8 +26,8 @@ pub struct Args {
     #[arg(long, value_name = "OUT.npz")]
     outputs: Option<PathBuf>,
     /// Time this many runs, and report the median
-    #[arg(long, value_name = "N", default_value = "1")]
-    repeat: NonZeroUsize,
+    #[arg(long, value_name = "N", default_value = "1", value_parser = count())]
+    repeat: usize,
     /// List where each op runs, and why
     #[arg(long)]
     explain: bool,
@@ -51,24 +51,11 @@ pub struct Args {
 }
 
 pub fn run(args: Args, shared: &Shared) -> Result {
-    let target = args
-        .outputs
-        .as_ref()
-        .and_then(|path| path.canonicalize().ok());
-    for source in args.inputs.iter().chain([&args.file]) {
-        if target.is_some() && source.canonicalize().ok() == target {
-            return Err(format!(
-                "--outputs would replace {}: choose another name",
-                source.display()
-            )
-            .into());
-        }
-    }
     let request = Request {
         file: &args.file,
         inputs: args.inputs.as_deref(),
         outputs: args.outputs.as_deref(),
-        repeat: args.repeat.get(),
+        repeat: args.repeat,
         explain: args.explain,
         check: args.check,
     };
@@ -76,21 +63,13 @@ pub fn run(args: Args, shared: &Shared) -> Result {
     if args.compute_units.as_deref() == Some(EACH) {
         let sweep = run::sweep(&options, request)?;
         shared.report(&sweep, &sweep)?;
-        let mut reports = sweep
-            .attempts
-            .iter()
-            .flat_map(|attempt| &attempt.report)
-            .peekable();
-        reports
-            .peek()
-            .ok_or("Core ML failed with every choice of processors")?;
-        return reports.try_for_each(verdict);
+        return Ok(sweep.verdict()?);
     }
     let context = Context::new(options)?;
     let work = || Ok(run::run(&context, request)?);
     let report = args.profile.around(context.clone(), work)?;
     shared.report(&report, &report)?;
-    verdict(&report)
+    Ok(report.verdict()?)
 }
 
 /// A flag that only Core ML has also chooses it as the device.
@@ -123,11 +102,4 @@ fn options(args: &Args, shared: &Shared) -> Result<Options> {
         ..options.coreml
     };
     Ok(options)
-}
-
-fn verdict(report: &Report) -> Result {
-    match &report.check {
-        Some(check) if !check.passed => Err("the device's results differ from the CPU's".into()),
-        _ => Ok(()),
-    }
 }

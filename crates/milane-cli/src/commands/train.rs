@@ -2,12 +2,12 @@
 
 use std::path::PathBuf;
 
-use clap::builder::RangedU64ValueParser;
 use milane_llm::train::{Conduct, Outcome, Recipe, Run, Settings};
 
 use crate::flags::ChatFlags;
 use crate::monitor::{ProfileFlag, Watcher};
 use crate::progress::Progress;
+use crate::values::{amount, bytes, count, model_path};
 use crate::{Result, Shared, interrupt};
 
 const EXAMPLES: &str = "Examples:
@@ -32,7 +32,7 @@ pub struct Args {
     #[arg(long)]
     scratch: bool,
     /// The run folder [default: a new one under runs/]
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", value_parser = model_path())]
     out: Option<PathBuf>,
     /// Continue the run in --out
     #[arg(long, requires = "out", conflicts_with = "force")]
@@ -100,7 +100,7 @@ pub struct Args {
     #[arg(long, value_name = "N", help_heading = "Running")]
     sample_tokens: Option<usize>,
     /// Memory to stay within, such as 4GB [default: half of the machine's, if that can be done]
-    #[arg(long, value_name = "SIZE", value_parser = size, help_heading = "Running")]
+    #[arg(long, value_name = "SIZE", value_parser = bytes, help_heading = "Running")]
     max_memory: Option<u64>,
     /// Compute activations again in the backward pass [default: when memory is short]
     #[arg(long, visible_alias = "grad-checkpoint", help_heading = "Running")]
@@ -113,24 +113,6 @@ pub struct Args {
 
     #[command(flatten)]
     chat: ChatFlags,
-}
-
-fn count() -> RangedU64ValueParser<usize> {
-    RangedU64ValueParser::new().range(1..=u64::from(u32::MAX))
-}
-
-fn amount(text: &str) -> std::result::Result<f64, &'static str> {
-    let value = text
-        .parse()
-        .ok()
-        .filter(|it: &f64| it.is_finite() && *it >= 0.0);
-    value.ok_or("expected a number, 0 or more")
-}
-
-fn size(text: &str) -> std::result::Result<u64, &'static str> {
-    let has_unit = text.ends_with(char::is_alphabetic);
-    let bytes = parse_size::parse_size(text).ok().filter(|_| has_unit);
-    bytes.ok_or("expected a size with its unit, such as 4GB or 512MiB")
 }
 
 impl Args {

@@ -10,13 +10,14 @@ use crate::{Result, Shared, interrupt};
 
 const EXAMPLES: &str = "Examples:
   milane watch runs/book
-  milane watch runs/a runs/b";
+  milane watch runs/a runs/b
+  milane watch runs";
 
 /// Show a live or finished run on a dashboard, or compare several
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
-    /// Run folders
+    /// Run folders, or a folder of them
     #[arg(value_name = "DIR", required = true)]
     runs: Vec<PathBuf>,
     /// Begin as the runs were after this step

@@ -1,6 +1,7 @@
 //! The `milane` command, run as a user runs it.
 
 mod generating;
+mod mistakes;
 mod neural_engine;
 mod packaging;
 mod prefilling;

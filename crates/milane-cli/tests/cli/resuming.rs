@@ -50,7 +50,7 @@ fn assert_same_run(shop: &Workshop, run: &str, expected: &str) {
 }
 
 /// Starts a run, and returns once it has made a step.
-fn under_way(child: &mut Child) {
+pub fn under_way(child: &mut Child) {
     let mut lines = BufReader::new(child.stderr.as_mut().unwrap()).lines();
     assert!(lines.any(|line| line.unwrap().contains("tokens/s")));
 }

@@ -17,14 +17,15 @@ use serde::Serialize;
 use crate::chat::ChatOptions;
 use crate::config::{Config, Parameter};
 use crate::error::{At, Error, Result};
-use crate::loading;
+use crate::loading::{self, Quantization};
 use crate::model::{Model, Slot, Values};
 use crate::source::Source;
 use crate::tokenizer::Tokenizer;
 use crate::weights::{Dtype, Stored};
 
 /// The tools that a model can be written for.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::EnumString, strum::VariantNames)]
+#[strum(serialize_all = "lowercase")]
 pub enum Format {
     /// A folder for transformers, mlx-lm and vLLM.
     #[default]
@@ -46,6 +47,18 @@ pub enum Storage {
     Int8,
     /// A scale for each 32 weights, as in `Q4_0`. The embedding and the classifier are `Int8`.
     Int4,
+}
+
+impl Storage {
+    /// The storage that one of the two options asks for.
+    pub fn chosen(quantize: Option<Quantization>, dtype: Option<Dtype>) -> Result<Option<Self>> {
+        match (quantize, dtype) {
+            (None, dtype) => Ok(dtype.map(Self::Float)),
+            (Some(Quantization::Int8), None) => Ok(Some(Self::Int8)),
+            (Some(Quantization::Int4), None) => Ok(Some(Self::Int4)),
+            _ => Err(Error::Invalid("give quantize or dtype, not both".into())),
+        }
+    }
 }
 
 /// What to write, and where.
@@ -103,6 +116,11 @@ pub fn export(
     options: &ExportOptions,
     mut progress: impl FnMut(usize, usize),
 ) -> Result<Exported> {
+    if options.context.is_some() && options.format != Format::Coreml {
+        return Err(Error::Invalid(
+            "--context is only for --format coreml".into(),
+        ));
+    }
     if !options.scratch {
         source.require_weights()?;
     }

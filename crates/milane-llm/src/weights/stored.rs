@@ -9,7 +9,8 @@ use memmap2::Mmap;
 use milane_kernels::Element;
 
 /// The number types of weight files.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumString, strum::VariantNames)]
+#[strum(serialize_all = "lowercase")]
 pub enum Dtype {
     /// IEEE single precision.
     F32,

@@ -8,9 +8,10 @@ mod view;
 
 use std::collections::HashSet;
 use std::ops::Range;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use milane_llm::train::Event;
 use ratatui::buffer::Buffer;
 use ratatui::layout::Rect;
 use ratatui::text::Span;
@@ -39,15 +40,20 @@ pub struct Dashboard {
 }
 
 impl Dashboard {
-    /// Opens run folders, or their logs. A folder may still be empty.
+    /// Opens run folders, their logs, or folders of runs. A folder may still be empty.
     pub fn open(paths: &[PathBuf]) -> io::Result<Self> {
         if paths.is_empty() {
             return Err(io::Error::other("there is no run to watch"));
         }
-        for path in paths {
-            fs::metadata(path)
-                .map_err(|it| io::Error::new(it.kind(), format!("{}: {it}", path.display())))?;
-        }
+        let found = |path: &PathBuf| {
+            runs_at(path)
+                .map_err(|it| io::Error::new(it.kind(), format!("{}: {it}", path.display())))
+        };
+        let paths = paths
+            .iter()
+            .map(found)
+            .collect::<io::Result<Vec<_>>>()?
+            .concat();
         let mut runs: Vec<History> = paths.iter().map(|it| History::new(it)).collect();
         if runs.iter().map(|it| &it.name).collect::<HashSet<_>>().len() < runs.len() {
             runs.iter_mut()
@@ -109,4 +115,20 @@ impl Dashboard {
     fn last_step(&self) -> usize {
         self.runs.iter().map(History::last_step).max().unwrap_or(0)
     }
+}
+
+/// The runs inside `path` if it holds some and is none itself, and otherwise `path`.
+fn runs_at(path: &Path) -> io::Result<Vec<PathBuf>> {
+    let is_run = |folder: &Path| folder.join(Event::FILE).exists();
+    let mut runs = Vec::new();
+    if fs::metadata(path)?.is_dir() && !is_run(path) {
+        let entries = fs::read_dir(path)?.flatten().map(|entry| entry.path());
+        runs.extend(entries.filter(|it| is_run(it)));
+        runs.sort();
+    }
+    Ok(if runs.is_empty() {
+        vec![path.into()]
+    } else {
+        runs
+    })
 }
