@@ -6,8 +6,8 @@ use std::path::Path;
 
 use atomic_write_file::AtomicWriteFile;
 use memmap2::Mmap;
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
 use crate::error::{At, Error, Result};
 use crate::text::TextReader;
@@ -67,6 +67,16 @@ pub(crate) fn hex(digest: &[u8]) -> String {
 pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     serde_json::from_str(&TextReader::read_all(path, MAX_JSON_BYTES)?)
         .map_err(|e| Error::file(path, e))
+}
+
+/// Reads a settings file of ours. Its version comes first, since a later layout may not parse.
+pub(crate) fn read_versioned<T: DeserializeOwned>(path: &Path, newest: u32) -> Result<T> {
+    #[derive(Deserialize)]
+    struct Versioned {
+        version: u32,
+    }
+    check_version(path, read_json::<Versioned>(path)?.version, newest)?;
+    read_json(path)
 }
 
 /// Replaces `path` with what `fill` writes, once all of it is on disk. On an error or a crash the

@@ -6,11 +6,11 @@ use chrono::{Local, NaiveDate, NaiveDateTime};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
 
-use super::python_json;
+use super::{bounds, guards, python_json};
 
 const NAME: &str = "chat template";
 /// An instruction costs one, and so do 64 bytes of text.
-const FUEL: u64 = 1_000_000;
+const FUEL: u64 = 2_000_000;
 const MAX_DEPTH: usize = 200;
 
 pub(super) struct Jinja(Environment<'static>);
@@ -18,17 +18,17 @@ pub(super) struct Jinja(Environment<'static>);
 impl Jinja {
     pub fn compile(source: &str) -> Result<Self, Error> {
         let mut engine = Environment::new();
-        engine.set_syntax(
-            SyntaxConfig::builder()
-                .trim_blocks(true)
-                .lstrip_blocks(true)
-                .build()?,
-        );
+        let syntax = SyntaxConfig::builder()
+            .trim_blocks(true)
+            .lstrip_blocks(true)
+            .build()?;
+        let source = guards::with_guards(&without_generation_tags(source), syntax.clone())?;
+        engine.set_syntax(syntax);
         engine.set_auto_escape_callback(|_| AutoEscape::None);
-        engine.set_debug(false);
         engine.set_fuel(Some(FUEL));
         engine.set_recursion_limit(MAX_DEPTH);
-        engine.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        engine.remove_global("debug");
+        bounds::install(&mut engine);
         engine.add_filter("tojson", python_json::tojson);
         // In Python none cannot be iterated, and strings and maps are sequences.
         engine.add_test("iterable", |it: &Value| {
@@ -43,7 +43,7 @@ impl Jinja {
                 Err(Error::new(ErrorKind::InvalidOperation, message))
             },
         );
-        engine.add_template_owned(NAME, without_generation_tags(source))?;
+        engine.add_template_owned(NAME, source)?;
         Ok(Self(engine))
     }
 

@@ -1,6 +1,8 @@
 //! Conversations, and the model's own template that turns them into text.
 
 mod answers;
+mod bounds;
+mod guards;
 mod jinja;
 mod python_json;
 mod template;
@@ -105,8 +107,7 @@ impl ChatOptions {
         let Some(path) = folder.find(Self::FILE)? else {
             return Ok(None);
         };
-        let record: Record = files::read_json(&path)?;
-        files::check_version(&path, record.version, OPTIONS_VERSION)?;
+        let record: Record = files::read_versioned(&path, OPTIONS_VERSION)?;
         Ok(Some(record.options))
     }
 

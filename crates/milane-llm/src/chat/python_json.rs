@@ -2,13 +2,13 @@
 
 use std::fmt::Write;
 
-use minijinja::value::{Kwargs, ValueKind};
+use minijinja::value::Kwargs;
 use minijinja::{Error, ErrorKind};
 use serde_json::Value;
 
+use super::bounds;
+
 const MAX_INDENT: usize = 16;
-const MAX_DEPTH: usize = 128;
-const MAX_BYTES: usize = 16 << 20;
 
 struct Style {
     indent: Option<usize>,
@@ -43,34 +43,17 @@ pub(super) fn tojson(
             .unwrap_or(false),
     };
     named.assert_all_used()?;
-    let (mut out, mut room) = (String::new(), MAX_BYTES);
-    let per_item = 16 + style.separators.concat().len();
-    take_room(value, MAX_DEPTH, per_item, &mut room)
-        .ok_or_else(|| invalid("the value for tojson is too large or too deep".into()))?;
+    bounds::size(
+        value,
+        16 * indent.unwrap_or(0) + style.separators.concat().len(),
+    )?;
+    let mut out = String::new();
     style.value(
         &serde_json::to_value(value).map_err(|e| invalid(e.to_string()))?,
         0,
         &mut out,
     );
     Ok(out)
-}
-
-/// A value may hold itself, or one part many times, so it is measured before it is written.
-fn take_room(
-    value: &minijinja::Value,
-    depth: usize,
-    per_item: usize,
-    room: &mut usize,
-) -> Option<()> {
-    *room = room.checked_sub(per_item + value.as_str().map_or(0, str::len))?;
-    let items = value.as_object().and_then(|it| it.try_iter());
-    for item in items.into_iter().flatten() {
-        let field = (value.kind() == ValueKind::Map).then(|| value.get_item(&item).ok());
-        for part in [item].into_iter().chain(field.flatten()) {
-            take_room(&part, depth.checked_sub(1)?, per_item, room)?;
-        }
-    }
-    Some(())
 }
 
 impl Style {

@@ -1,16 +1,17 @@
 //! Gives up on a template that runs away.
 //!
-//! The engine's fuel bounds its own work, but not compiling, nor the many renderings of one
-//! conversation. So templates run on a thread of their own, and the caller stops waiting when time
-//! or memory runs out.
+//! Fuel and [`bounds`](super::bounds) limit one rendering, but not the many of one conversation,
+//! and they count no time. So templates run on a thread of their own, and the caller stops waiting
+//! when time or memory runs out.
 
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crate::error::{Error, Result};
 
 const MAX_SECONDS: u64 = 10;
+const LOOKS_PER_SECOND: u64 = 50;
 const MAX_GROWTH_MIB: usize = 1024;
 /// The engine recurses over long expressions and nested values. This holds the deepest that a
 /// template of the largest size can make with its fuel; only the part in use takes memory.
@@ -25,10 +26,10 @@ pub(super) fn run<T: Send + 'static>(
     worker
         .spawn(move || drop(sender.send(work())))
         .map_err(|e| stopped(e.to_string()))?;
-    let start = Instant::now();
     let mut first_resident = None;
-    loop {
-        match receiver.recv_timeout(Duration::from_millis(20)) {
+    // Counting looks, and not the clock, leaves out the time that the process is suspended.
+    for _ in 0..MAX_SECONDS * LOOKS_PER_SECOND {
+        match receiver.recv_timeout(Duration::from_millis(1000 / LOOKS_PER_SECOND)) {
             Ok(result) => return result,
             Err(RecvTimeoutError::Disconnected) => return Err(stopped("it crashed".into())),
             Err(RecvTimeoutError::Timeout) => {}
@@ -37,8 +38,6 @@ pub(super) fn run<T: Send + 'static>(
         if resident > *first_resident.get_or_insert(resident) + MAX_GROWTH_MIB {
             return Err(stopped(format!("it used over {MAX_GROWTH_MIB} MiB")));
         }
-        if start.elapsed().as_secs() >= MAX_SECONDS {
-            return Err(stopped(format!("it ran for over {MAX_SECONDS} seconds")));
-        }
     }
+    Err(stopped(format!("it ran for over {MAX_SECONDS} seconds")))
 }

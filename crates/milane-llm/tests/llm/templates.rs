@@ -137,11 +137,86 @@ fn a_template_reads_no_file_and_comes_to_an_end() {
         ),
         (&format!("{{{{ {} }}}}", "(".repeat(100_000)), "recursion"),
         (&" ".repeat(1 << 20), "over the limit of 128 KiB"),
+        (&format!("{{{{ x{} }}}}", "|e".repeat(60_000)), "500 levels"),
+        ("{{ 'a' * 10 ** 12 }}", "fuel"),
+        ("{{ range(10 ** 12) | list }}", "too many"),
+        ("{{ '{:>9999999999}'.format(1) }}", "limit of 64.0 MiB"),
+        (
+            "{{ ('{0}' * 99999).format('a' * 99999) }}",
+            "limit of 64.0 MiB",
+        ),
+        ("{{ ['a' * 999999] * 99999 ~ '' }}", "limit of 64.0 MiB"),
         (
             "{{ raise_exception('roles must alternate') }}",
             "roles must alternate",
         ),
     ] {
         assert_refused(prompt(&Dir::with_tokenizer(Some(template))), &[cause]);
+    }
+}
+
+#[test]
+fn a_value_cannot_hold_one_part_without_end() {
+    for doubled in [
+        "[a, a]",
+        "(a, a)",
+        "a, a",
+        "{'x': a, 'y': a}",
+        "dict(x=a, y=a)",
+        "{}.get(0, [a] * 2)",
+        "a | batch(2, a) | list",
+        "a | zip(a)",
+    ] {
+        let steps = format!("{{% set a = {doubled} %}}").repeat(99);
+        let template = format!("{{% set a = ['a' * 99999] %}}{steps}{{{{ a ~ '' }}}}");
+        assert_refused(
+            prompt(&Dir::with_tokenizer(Some(&template))),
+            &["line 1", "limit of 64.0 MiB"],
+        );
+    }
+}
+
+#[test]
+fn a_namespace_may_hold_itself() {
+    let template = "{% set n = namespace(x=1) %}{% set m = namespace() %}\
+        {% set n.s = n %}{% set m.s, m.t = m, [m] %}{{ n }} {{ m.t ~ '' }} {{ n == m }} {{ n.s.s.x }}";
+    assert_eq!(
+        prompt(&Dir::with_tokenizer(Some(template))).unwrap(),
+        "<Namespace 0> [<Namespace 1>] False 1"
+    );
+}
+
+/// The expected texts are Jinja2's.
+#[test]
+fn the_limits_change_no_text() {
+    for (template, expected) in [
+        ("{{ -[1, 2][1] * 3 + 1 - 2 * (1 + 1) }}", "-9"),
+        ("{{ 'a' is in ['a b'][0].split() }}", "True"),
+        (
+            "{{ messages[0].nothing | default(x) is undefined }}",
+            "True",
+        ),
+        ("{% set a, b = (1, 2), 'x=y' %}{{ a[1] }}{{ b }}", "2x=y"),
+        (
+            "{% set t = '{% set n.x = [1] %}' %}{{ t }}",
+            "{% set n.x = [1] %}",
+        ),
+        ("{% filter upper | trim %} é {% endfilter %}", "É"),
+        (
+            "{% macro new() %}{% set n = namespace(x='') %}{% set n.x | upper %}a{% endset %}{{ caller(n) }}{% endmacro %}\
+            {% call(n) new() %}{% set n.x = n.x + 'b' %}{{ n.x }}{{ n['x'] }}{% endcall %}",
+            "AbAb",
+        ),
+        (
+            "{% for a in [[1, [2]], 3] recursive %}{{ loop(a) if a is iterable else '{:>2}'.format(a) }}{% endfor %}",
+            " 1 2 3",
+        ),
+        (
+            &format!("{{{{ ''{} }}}}", " + 'a'".repeat(300)),
+            &"a".repeat(300),
+        ),
+    ] {
+        let text = prompt(&Dir::with_tokenizer(Some(template)));
+        assert_eq!(text.unwrap(), expected, "{template}");
     }
 }
