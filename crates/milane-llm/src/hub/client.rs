@@ -12,6 +12,8 @@ use super::Settings;
 
 const MAX_REDIRECTS: usize = 10;
 const ATTEMPTS: u32 = 4;
+/// The Hub counts requests in windows of this length.
+const MAX_WAIT: Duration = Duration::from_secs(300);
 const FIRST_PAUSE: Duration = Duration::from_millis(if cfg!(test) { 1 } else { 250 });
 
 /// Why a request failed.
@@ -19,6 +21,8 @@ const FIRST_PAUSE: Duration = Duration::from_millis(if cfg!(test) { 1 } else { 2
 pub(super) enum Failure {
     /// Trying again may help.
     Passing(String),
+    /// The Hub takes no more requests for this long.
+    Limited(Duration),
     Lasting(String),
 }
 
@@ -28,6 +32,11 @@ impl fmt::Display for Failure {
             Self::Passing(cause) => write!(
                 f,
                 "{cause}; try again, or set HF_HUB_OFFLINE=1 to use what the cache holds"
+            ),
+            Self::Limited(wait) => write!(
+                f,
+                "the Hub's rate limit is reached; try again in {} seconds, or set HF_TOKEN for a higher one",
+                wait.as_secs()
             ),
             Self::Lasting(cause) => f.write_str(cause),
         }
@@ -39,6 +48,14 @@ pub(super) fn retry<T>(mut attempt: impl FnMut() -> Result<T, Failure>) -> Resul
     for pause in 0..ATTEMPTS - 1 {
         match attempt() {
             Err(Failure::Passing(_)) => thread::sleep(FIRST_PAUSE * (1 << pause)),
+            Err(Failure::Limited(wait)) if wait <= MAX_WAIT => {
+                log::warn!(
+                    "the Hub's rate limit is reached; waiting {} seconds",
+                    wait.as_secs()
+                );
+                // The wait is rounded down to whole seconds.
+                thread::sleep(wait + 4 * FIRST_PAUSE);
+            }
             result => return result,
         }
     }
@@ -191,6 +208,9 @@ impl<'a> Client<'a> {
 
 fn check(response: &Response<Body>) -> Result<(), Failure> {
     let status = response.status();
+    if let Some(wait) = asked_wait(response).filter(|_| status == 429) {
+        return Err(Failure::Limited(wait));
+    }
     let cause = match (status.as_u16(), header(response, "x-error-code").as_deref()) {
         (..=399, _) => return Ok(()),
         (408 | 429 | 500.., _) => {
@@ -205,9 +225,20 @@ fn check(response: &Response<Body>) -> Result<(), Failure> {
         }
         _ => "the request was refused",
     };
+    let said = header(response, "x-error-message").map_or(String::new(), |it| format!(": {it:?}"));
     Err(Failure::Lasting(format!(
-        "{cause} (the Hub answered {status})"
+        "{cause} (the Hub answered {status}{said})"
     )))
+}
+
+/// The `t` of `RateLimit: "resolvers";r=0;t=55`, or else `Retry-After`.
+fn asked_wait(response: &Response<Body>) -> Option<Duration> {
+    let reset = header(response, "ratelimit").and_then(|limit| {
+        let mut parameters = limit.split([';', ',']);
+        parameters.find_map(|it| it.trim().strip_prefix("t=")?.parse().ok())
+    });
+    let seconds = reset.or_else(|| header(response, "retry-after")?.parse().ok());
+    seconds.map(Duration::from_secs)
 }
 
 fn header(response: &Response<Body>, name: &str) -> Option<String> {

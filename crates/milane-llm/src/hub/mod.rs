@@ -158,6 +158,7 @@ impl Repo<'_> {
         if wanted == Wanted::Model {
             self.fetch_weights()?;
             self.fetch_if_present(GenerationConfig::FILE)?;
+            self.fetch_if_present(ChatOptions::FILE)?;
         }
         for name in Tokenizer::FILES {
             self.fetch_if_present(name)?;
@@ -171,7 +172,6 @@ impl Repo<'_> {
                 return self.require(Config::FILE);
             }
             self.fetch_if_present(Adapter::BASE)?;
-            self.fetch_if_present(ChatOptions::FILE)?;
             return self.require(Adapter::WEIGHTS);
         }
         // An unsupported model is refused before its gigabytes are fetched.

@@ -1,10 +1,14 @@
 //! The `HF_*` environment variables, with `huggingface_hub`'s meanings.
 
+use std::env;
 use std::path::PathBuf;
 use std::time::Duration;
-use std::{env, fs};
 
 use ureq::Proxy;
+
+use crate::text::TextReader;
+
+const MAX_TOKEN_BYTES: u64 = 64 << 10;
 
 pub(crate) struct Settings {
     /// The Hub's address, with no slash at its end.
@@ -55,8 +59,8 @@ impl Settings {
         let caches = path("XDG_CACHE_HOME").unwrap_or(home.join(".cache"));
         let root = path("HF_HOME").unwrap_or(caches.join("huggingface"));
         let saved_token = || {
-            let token =
-                fs::read_to_string(path("HF_TOKEN_PATH").unwrap_or(root.join("token"))).ok()?;
+            let file = path("HF_TOKEN_PATH").unwrap_or(root.join("token"));
+            let token = TextReader::read_all(&file, MAX_TOKEN_BYTES).ok()?;
             Some(token.trim().to_owned()).filter(|it| !it.is_empty())
         };
         let token = || {

@@ -178,6 +178,15 @@ fn a_busy_hub_is_asked_again_and_a_refusal_says_what_to_do() {
         ),
         (vec![(503, "server: busy"); 4], "try again"),
         (
+            vec![(429, "ratelimit: \"resolvers\";r=0;t=900")],
+            "try again in 900 seconds",
+        ),
+        (vec![(429, "retry-after: 0"); 4], "rate limit"),
+        (
+            vec![(403, "x-error-message: Access is disabled.")],
+            "Access is disabled.",
+        ),
+        (
             vec![(302, "location: /again"); 10],
             "redirected over 10 times",
         ),
@@ -191,7 +200,7 @@ fn a_busy_hub_is_asked_again_and_a_refusal_says_what_to_do() {
             "{error}"
         );
         assert!(!error.contains("secret"));
-        setup.hub.state().refusals = vec![(429, "retry-after: 1"), (500, "server: busy")];
+        setup.hub.state().refusals = vec![(429, "retry-after: 0"), (500, "server: busy")];
         assert_eq!(setup.fetch_weights(), weights());
     }
 }
