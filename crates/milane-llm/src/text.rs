@@ -77,7 +77,11 @@ impl<R: Read> TextReader<R> {
 
     /// The text in pieces of whole lines.
     pub fn lines(self) -> impl Iterator<Item = Result<Piece>> {
-        self.pieces(0, |text| Ok(text.rfind('\n').map(|at| at + 1)))
+        self.pieces(0, |text| {
+            // Only the newest block can hold a line's end. UTF-16 grows by at most a half.
+            let from = text.floor_char_boundary(text.len().saturating_sub(2 * BLOCK_BYTES));
+            Ok(text[from..].rfind('\n').map(|at| from + at + 1))
+        })
     }
 
     /// The text in pieces, each but the last ending where `cut` says. Each begins with up to
@@ -136,12 +140,15 @@ impl<R: Read> TextReader<R> {
         let start = self.text.len() - usize::from(self.text.ends_with('\r'));
         let rest = &bytes[mark + decode(encoding, &bytes[mark..], &mut self.text)..];
         if let Some(at) = self.text[start..].find('\0') {
-            return Err(self.not_text(start + at, "holds a NUL byte, so it is not text"));
+            return Err(self.not_text(
+                start + at,
+                "holds a NUL byte, so it is binary, UTF-32, or UTF-16 with no byte-order mark",
+            ));
         }
         // No character is longer than four bytes.
         if rest.len() >= if more { 4 } else { 1 } {
             let cause = match encoding {
-                Encoding::Utf8 => "not valid UTF-8",
+                Encoding::Utf8 => "not valid UTF-8 (is it Latin-1 or another code page?)",
                 Encoding::Utf16(_) => "not valid UTF-16",
             };
             return Err(self.not_text(self.text.len(), cause));

@@ -146,7 +146,8 @@ fn walk(folder: &Path) -> Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
-/// Whether a file begins like text. An error further in is then reported, not skipped.
+/// Whether a file begins like text in any encoding. One that is not read is then refused by name,
+/// and never left out in silence.
 fn is_text(path: &Path) -> Result<bool> {
     let mut head = Vec::new();
     files::open(path)?
@@ -157,7 +158,12 @@ fn is_text(path: &Path) -> Result<bool> {
     let utf8 = str::from_utf8(&head)
         .err()
         .is_none_or(|it| it.error_len().is_none());
-    Ok(utf16 || (utf8 && !head.contains(&0) && !FOREIGN.contains(&extension(path).as_str())))
+    let is_printable = |byte: &u8| *byte >= b' ' || byte.is_ascii_whitespace();
+    let legible = utf16 || (utf8 && !head.contains(&0)) || head.iter().all(is_printable);
+    Ok(match extension(path).as_str() {
+        "txt" => true,
+        other => legible && !FOREIGN.contains(&other),
+    })
 }
 
 fn extension(path: &Path) -> String {

@@ -30,7 +30,7 @@ impl Example {
                 "is a JSON array, but JSONL has one object on each line; convert it with `jq -c '.[]'`",
             ));
         }
-        let fields = match serde_json::from_str(line).map_err(json_error)? {
+        let fields = match serde_json::from_str(line).map_err(|it| json_error(line, it))? {
             Value::Object(fields) => Fields(fields),
             _ => return Err(Error::invalid("each line must be one JSON object")),
         };
@@ -120,11 +120,18 @@ impl Encoder<'_> {
     }
 }
 
-fn json_error(error: serde_json::Error) -> Error {
+fn json_error(line: &str, error: serde_json::Error) -> Error {
     if error.is_eof() {
         return Error::invalid("the line is cut off (JSONL needs one whole object on each line)");
     }
-    let text = error.to_string();
+    let rest = line
+        .get(error.column().saturating_sub(1)..)
+        .unwrap_or_default();
+    let text = match error.to_string() {
+        text if !text.starts_with("trailing characters") => text,
+        _ if rest.starts_with(',') => "JSONL has no comma after a row; remove it".into(),
+        _ => "more follows the row, but JSONL has one object on each line".into(),
+    };
     let cause = text.split(" at line ").next().unwrap_or_default();
     Error::Invalid(format!(
         "not valid JSON at column {}: {cause}",

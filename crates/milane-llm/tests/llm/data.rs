@@ -212,6 +212,9 @@ fn a_bad_line_is_named() {
         (r#"{"text": "the c"#, "cut off"),
         (r#"{'text': 'a'}"#, "not valid JSON"),
         (r#"[{"text": "a"}]"#, "JSON array"),
+        (r#"{"text": "é"} ,"#, "no comma after a row"),
+        (r#"{"text": "a",}"#, "trailing comma"),
+        ("{\"text\": \"a\"}\r{}", "one object on each line"),
         (r#"{"input": "a"}"#, "has [\"input\"]"),
         (r#"{"text": 1}"#, "text"),
         (r#"{"prompt": "a"}"#, "completion is missing"),
@@ -291,6 +294,20 @@ fn a_folder_gives_its_text_and_nothing_else() {
         tokens(&[dir.path()], &tokenizer).unwrap(),
         tokenizer.encode("first<|endoftext|>second").unwrap()
     );
+}
+
+#[test]
+fn a_folder_never_drops_text_for_its_encoding() {
+    let tokenizer = Dir::with_tokenizer(None).tokenizer();
+    for (name, bytes, cause) in [
+        ("b.md", &b"caf\xe9 au lait\r\n"[..], "Latin-1"),
+        ("b.txt", b"c\0a\0t\0", "no byte-order mark"),
+    ] {
+        let dir = Dir::new();
+        dir.write("a.txt", PROSE);
+        dir.write(name, bytes);
+        assert_refused(tokens(&[dir.path()], &tokenizer), &[name, cause]);
+    }
 }
 
 #[test]
