@@ -115,7 +115,8 @@ def mean_loss(model: Any, rows: Sequence[Row]) -> Any:
 
     total, count = torch.zeros(()), 0
     for batch in (rows[at : at + 8] for at in range(0, len(rows), 8)):
-        logits = model(padded([ids[:-1] for ids, _ in batch], 0)).logits.flatten(0, 1).float()
+        # PyTorch's float32 sum over a real vocabulary moves some gradients by more than TOLERANCE.
+        logits = model(padded([ids[:-1] for ids, _ in batch], 0)).logits.flatten(0, 1).double()
         targets = padded([labels[1:] for _, labels in batch], IGNORED).flatten()
         total = total + torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
         count += int((targets != IGNORED).sum())

@@ -101,7 +101,8 @@ def test_lora_gradients_of_an_adapter_from_peft(milane, tmp_path, family, settin
     model = random_adapter(small.load_model(tmp_path / "base"), tmp_path / "adapter", **settings)
     rows = small.save_chats(tmp_path / "chat.jsonl", CHATS, small.byte_tokenizer())
     data = ["--data", tmp_path / "chat.jsonl", "--batch", 3]
-    ours = our_gradients(milane, tmp_path / "run", "--model", tmp_path / "adapter", *data, *flags)
+    models = ["--model", tmp_path / "base", "--adapter", tmp_path / "adapter"]
+    ours = our_gradients(milane, tmp_path / "run", *models, *data, *flags)
     small.assert_all_close(ours, small.gradients(model, rows))
 
 
@@ -182,12 +183,8 @@ def test_lora_gradients_of_smollm(milane, tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM)
     rows = small.save_chats(tmp_path / "chat.jsonl", CHATS, tokenizer)
     flags = ["--model", tmp_path / "adapter", "--data", tmp_path / "chat.jsonl", "--batch", 3]
-    ours, theirs = our_gradients(milane, tmp_path / "run", *flags), small.gradients(model, rows)
-    whole = [torch.cat([it[name].flatten() for name in theirs]) for it in [ours, theirs]]
-    assert small.distance(*whole) < small.TOLERANCE
-    worst = max(small.distance(ours[name], theirs[name]) for name in theirs)
-    if worst >= small.TOLERANCE:
-        pytest.xfail(f"the last layers' v_proj miss the tolerance for each tensor: {worst:.1e}")
+    ours = our_gradients(milane, tmp_path / "run", *flags)
+    small.assert_all_close(ours, small.gradients(model, rows))
 
 
 @pytest.mark.slow

@@ -86,6 +86,7 @@ class Training(Hardware, Chat, total=False):
     weight_decay: float
     seed: int
     lora: int
+    adapter: Path
     lora_alpha: float
     lora_targets: Sequence[str]
     lora_layers: int

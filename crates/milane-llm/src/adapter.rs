@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -144,21 +144,16 @@ impl Base {
         }
         #[derive(Deserialize)]
         struct Record {
-            version: u32,
             fingerprint: Option<String>,
         }
         let named: Named = files::read_json(&folder.require(Adapter::CONFIG)?)?;
-        let mut fingerprint = None;
-        if let Some(path) = folder.find(Adapter::BASE)? {
-            let record: Record = files::read_json(&path)?;
-            files::check_version(&path, record.version, BASE_VERSION)?;
-            fingerprint = record.fingerprint;
-        }
+        let read = |path: PathBuf| files::read_versioned::<Record>(&path, BASE_VERSION);
+        let record = folder.find(Adapter::BASE)?.map(read).transpose()?;
         let name = named.base_model_name_or_path.unwrap_or_default();
         Ok(Self {
             name,
             revision: named.revision,
-            fingerprint,
+            fingerprint: record.and_then(|it| it.fingerprint),
         })
     }
 

@@ -64,7 +64,7 @@ impl Location {
 }
 
 /// The Hub id that a missing path spells, unless it looks like a mistyped path: those are private.
-fn hub_id(name: &str) -> Option<ModelId> {
+pub(crate) fn hub_id(name: &str) -> Option<ModelId> {
     if let Some(id) = name.strip_prefix(HUB_SCHEME) {
         return ModelId::parse(id);
     }

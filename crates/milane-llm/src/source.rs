@@ -9,7 +9,7 @@ use crate::error::{Error, Result};
 use crate::folder::Folder;
 use crate::hub::{ModelId, Wanted};
 use crate::import::{self, ImportedOptimizer};
-use crate::location::{Location, absolute};
+use crate::location::{Location, absolute, hub_id};
 use crate::tokenizer::Tokenizer;
 use crate::weights::Weights;
 
@@ -133,23 +133,9 @@ impl Source {
         }
     }
 
-    /// Opens the base that an adapter names. One from the Hub may not name a local path.
+    /// Opens an adapter on the base that it names.
     fn with_base(folder: Folder, from_hub: bool) -> Result<Self> {
-        let Base { name, revision, .. } = Base::recorded(&folder)?;
-        let id = ModelId::parse(
-            &revision
-                .as_ref()
-                .map_or(name.clone(), |it| format!("{name}@{it}")),
-        );
-        let location = match id {
-            _ if name.is_empty() || name.contains(char::is_control) => {
-                Err(Error::invalid("it names none"))
-            }
-            Some(id) if from_hub || revision.is_some() => Location::on_hub(&id, Wanted::Model),
-            None if from_hub => Err(Error::Invalid(format!("{name:?} is not a Hub id"))),
-            _ => Location::resolve(&name, Wanted::Model),
-        };
-        let mut source = location.and_then(Self::at).map_err(|cause| {
+        let mut source = Self::open_base(&Base::recorded(&folder)?, from_hub).map_err(|cause| {
             let advice = "name the base with --model and this folder with --adapter";
             Error::file(
                 folder.path(),
@@ -158,6 +144,37 @@ impl Source {
         })?;
         source.adapt(folder)?;
         Ok(source)
+    }
+
+    /// A stranger's adapter must not reach the user's own models. So a path is followed only from
+    /// an adapter that knows the weights there, as one does that was trained on them.
+    fn open_base(base: &Base, from_hub: bool) -> Result<Self> {
+        let name = base.name.as_str();
+        if name.is_empty() || name.contains(char::is_control) {
+            return Err(Error::invalid("it names none"));
+        }
+        let id = match &base.revision {
+            Some(revision) => ModelId::parse(&format!("{name}@{revision}")),
+            None if from_hub => ModelId::parse(name),
+            None => hub_id(name),
+        };
+        if let Some(id) = id {
+            return Self::at(Location::on_hub(&id, Wanted::Model)?);
+        }
+        if from_hub || base.fingerprint.is_none() {
+            let cause = "is not a Hub id, and only a run's own adapter is followed to a path";
+            return Err(Error::Invalid(format!("{name:?} {cause}")));
+        }
+        // What is there instead is none of the adapter's business, so the cause is not told.
+        let source = Location::resolve(name, Wanted::Model).and_then(Self::at);
+        let same = source
+            .ok()
+            .filter(|it| it.base().fingerprint == base.fingerprint);
+        same.ok_or_else(|| {
+            Error::Invalid(format!(
+                "the weights that it was trained on are not at {name:?}"
+            ))
+        })
     }
 
     fn adapt(&mut self, folder: Folder) -> Result<()> {

@@ -72,6 +72,9 @@ pub struct Args {
     /// Freeze the model and train an adapter of this rank
     #[arg(long, value_name = "RANK", value_parser = count(), help_heading = "LoRA")]
     lora: Option<usize>,
+    /// Train this adapter of --model further
+    #[arg(long, value_name = "DIR", requires = "model", help_heading = "LoRA")]
+    adapter: Option<String>,
     /// The adapter's scale is alpha / rank [default: twice the rank]
     #[arg(long, value_name = "ALPHA", value_parser = amount, help_heading = "LoRA")]
     lora_alpha: Option<f64>,
@@ -126,6 +129,7 @@ impl Args {
             stop_after: self.stop_after,
             recipe: Recipe {
                 model: self.model,
+                adapter: self.adapter,
                 tokenizer: self.tokenizer,
                 scratch: self.scratch,
                 batch: self.batch,

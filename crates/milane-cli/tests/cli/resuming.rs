@@ -249,6 +249,46 @@ fn refuses_a_short_state_and_a_newer_version() {
 }
 
 #[test]
+fn refuses_a_state_with_a_flipped_bit() {
+    let shop = Workshop::new();
+    shop.json(&format!("{TRAIN} --steps 4 --out run --stop-after 2"));
+    let (state, weights) = (
+        shop.read("run/run.state"),
+        shop.read("run/model.safetensors"),
+    );
+    let key = br#"step\":"#;
+    let step = state.windows(key.len()).position(|it| it == key).unwrap() + key.len();
+    for at in [step, state.len() / 2, state.len() - 1] {
+        let mut damaged = state.clone();
+        damaged[at] ^= 1;
+        shop.write("run/run.state", damaged);
+        shop.refuses("train --resume --out run", &["run.state", "checksum"]);
+    }
+    assert!(shop.read("run/model.safetensors") == weights);
+}
+
+#[test]
+#[cfg(unix)]
+fn follows_no_link_out_of_its_folder() {
+    let shop = Workshop::new();
+    shop.json(&format!("{TRAIN} --steps 4 --out other --stop-after 2"));
+    for (index, name) in ["run.state", "metrics.jsonl", "programs/a"]
+        .iter()
+        .enumerate()
+    {
+        shop.copy("other", &index.to_string());
+        fs::create_dir(shop.path(&format!("{index}/programs"))).unwrap();
+        let link = shop.path(&format!("{index}/{name}"));
+        let _ = fs::remove_file(&link);
+        std::os::unix::fs::symlink(shop.path("other/run.state"), link).unwrap();
+        shop.refuses(
+            &format!("train --resume --out {index}"),
+            &[name, "is a link"],
+        );
+    }
+}
+
+#[test]
 fn resumes_a_run_saved_by_release_0_1() {
     let shop = Workshop::new();
     shop.copy(

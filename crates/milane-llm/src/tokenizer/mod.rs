@@ -79,15 +79,17 @@ impl Tokenizer {
 
     /// The tokenizer that lies beside a llama2.c or maderix/ANE checkpoint.
     pub(crate) fn beside_checkpoint(checkpoint: &Path) -> Result<Option<Self>> {
-        let names = [
+        let (folder, own) = (
+            Folder::around(checkpoint)?,
             llama2c::path_beside(checkpoint),
-            checkpoint.with_file_name("tokenizer.bin"),
-        ];
-        names
-            .iter()
-            .find(|it| it.exists())
-            .map(|it| llama2c::read(it))
-            .transpose()
+        );
+        let own = folder.find(&own.file_name().unwrap_or_default().to_string_lossy())?;
+        let found = if own.is_some() {
+            own
+        } else {
+            folder.find("tokenizer.bin")?
+        };
+        found.map(|it| llama2c::read(&it)).transpose()
     }
 
     fn from_json_file(path: &Path, folder: &Folder) -> Result<Self> {

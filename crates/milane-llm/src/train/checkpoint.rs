@@ -3,8 +3,10 @@
 //! The state file holds the weights too, so that a checkpoint is replaced by one rename. The
 //! model's own file is written after it, and again on resume if a crash came between.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
+use crc32fast::Hasher;
 use milane::GradientScale;
 use serde::{Deserialize, Serialize};
 
@@ -22,6 +24,7 @@ const VERSION: u32 = 1;
 /// Keys of the files' metadata.
 const VERSION_KEY: &str = "milane_state_version";
 const PROGRESS_KEY: &str = "progress";
+const CHECKSUM_KEY: &str = "crc32";
 const STEP_KEY: &str = "step";
 
 /// How far a run has come. The data's order and the rate follow from the step.
@@ -33,7 +36,6 @@ pub(super) struct Progress {
     pub validation: Option<Validation>,
     pub best: Option<Validation>,
     /// What the next step multiplies its loss by, where gradients need scaling.
-    #[serde(default)]
     pub scale: GradientScale,
 }
 
@@ -66,7 +68,18 @@ impl Checkpoint {
             version.ok_or_else(|| Error::file(&path, "is not a run's state"))?,
             VERSION,
         )?;
-        let progress = serde_json::from_str(tensors.metadata(PROGRESS_KEY).unwrap_or_default());
+        let progress = tensors.metadata(PROGRESS_KEY).unwrap_or_default();
+        let found = checksum(progress, tensors.names(), |name, hasher| {
+            let tensor = tensors.get(name)?;
+            hasher.update(&tensor.bytes);
+            tensor.release();
+            Ok(())
+        })?;
+        if tensors.metadata(CHECKSUM_KEY) != Some(&found) {
+            let cause = "is damaged: it does not match its checksum; restore it from a copy, or start a new run from this one's weights with --model";
+            return Err(Error::file(path, cause));
+        }
+        let progress = serde_json::from_str(progress);
         Ok(Some(Self {
             progress: progress.map_err(|cause| Error::file(&path, cause))?,
             tensors,
@@ -77,7 +90,7 @@ impl Checkpoint {
     pub fn check(&self, model: &Model) -> Result<()> {
         let shapes = state_tensors(model)
             .into_iter()
-            .map(|(entry, _)| (entry.name, entry.shape));
+            .map(|(name, (shape, _))| (name, shape));
         self.tensors.expect(&shapes.collect(), "this run's model")
     }
 
@@ -110,14 +123,37 @@ impl Checkpoint {
 /// Replaces the state in `dir`, and then the weights.
 pub(super) fn save(dir: &Path, network: &Network, progress: Progress) -> Result<()> {
     let text = serde_json::to_string(&progress).map_err(Error::invalid)?;
-    let metadata = [(VERSION_KEY, VERSION.to_string()), (PROGRESS_KEY, text)];
-    write(
-        &dir.join(STATE),
-        network,
-        state_tensors(&network.model),
-        &metadata,
+    let contents = state_tensors(&network.model);
+    let sum = checksum(
+        &text,
+        contents.keys().map(String::as_str),
+        |name, hasher| {
+            let tensor = network.tensors.get(&contents[name].1);
+            Ok(tensor.with_bytes(|bytes| hasher.update(bytes))?)
+        },
     )?;
+    let metadata = [
+        (VERSION_KEY, VERSION.to_string()),
+        (PROGRESS_KEY, text),
+        (CHECKSUM_KEY, sum),
+    ];
+    write(&dir.join(STATE), network, contents, &metadata)?;
     save_weights(dir, network, progress.step)
+}
+
+/// The CRC-32 of the progress, and then of each tensor's name and of the bytes that `add` adds.
+fn checksum<'a>(
+    progress: &str,
+    names: impl Iterator<Item = &'a str>,
+    add: impl Fn(&str, &mut Hasher) -> Result<()>,
+) -> Result<String> {
+    let mut hasher = Hasher::new();
+    hasher.update(progress.as_bytes());
+    for name in names {
+        hasher.update(name.as_bytes());
+        add(name, &mut hasher)?;
+    }
+    Ok(format!("{:08x}", hasher.finalize()))
 }
 
 /// Writes the trained weights as transformers or PEFT reads them.
@@ -149,40 +185,38 @@ fn weights_file(is_lora: bool) -> &'static str {
     }
 }
 
-/// Lines of a file's header, each with the name of the network's tensor.
-type Contents = Vec<(Entry, String)>;
-
-fn entry(model: &Model, slot: Slot, ending: &str) -> Entry {
-    Entry {
-        name: format!("{slot}{ending}"),
-        dtype: Dtype::F32,
-        shape: model.shape(slot),
-    }
-}
+/// By its name in a file, each tensor's shape and its name in the network.
+type Contents = BTreeMap<String, (Vec<usize>, String)>;
 
 fn weight_tensors(model: &Model) -> Contents {
-    model
-        .trained()
-        .map(|slot| (entry(model, slot, ""), master_name(&slot.name())))
-        .collect()
+    let weight = |slot: Slot| {
+        (
+            slot.to_string(),
+            (model.shape(slot), master_name(&slot.name())),
+        )
+    };
+    model.trained().map(weight).collect()
 }
 
 fn state_tensors(model: &Model) -> Contents {
-    let moments = model
-        .trained()
-        .flat_map(|slot| MOMENTS.map(|it| (entry(model, slot, it), slot.name() + it)));
+    let moments = model.trained().flat_map(|slot| {
+        MOMENTS.map(|it| (format!("{slot}{it}"), (model.shape(slot), slot.name() + it)))
+    });
     moments.chain(weight_tensors(model)).collect()
 }
 
-/// Writes tensors straight from the device's memory, in the order of their names.
+/// Writes tensors straight from the device's memory.
 fn write(
     path: &Path,
     network: &Network,
-    mut contents: Contents,
+    contents: Contents,
     metadata: &[(&str, String)],
 ) -> Result<()> {
-    contents.sort_by(|a, b| a.0.name.cmp(&b.0.name));
-    let (entries, names): (Vec<_>, Vec<_>) = contents.into_iter().unzip();
+    let dtype = Dtype::F32;
+    let (entries, names): (Vec<_>, Vec<_>) = contents
+        .into_iter()
+        .map(|(name, (shape, tensor))| (Entry { name, dtype, shape }, tensor))
+        .unzip();
     weights::write_streamed(path, &entries, metadata, |at, out| {
         network
             .tensors

@@ -100,13 +100,8 @@ impl RunFolder {
 
     fn lock(path: &Path) -> Result<Self> {
         let log_path = path.join(Event::FILE);
-        for own in [&log_path, &path.join(BEST), &path.join(PROGRAMS)] {
-            if own.is_symlink() {
-                return Err(Error::file(
-                    own,
-                    "is a link, and a run writes only inside its folder",
-                ));
-            }
+        for name in [RECORD, STATE, Event::FILE, BEST, PROGRAMS] {
+            refuse_links(&path.join(name))?;
         }
         let log = OpenOptions::new()
             .read(true)
@@ -187,6 +182,18 @@ pub(super) fn check_space(path: &Path, bytes: u64) -> Result<()> {
         return Err(Error::file(path, cause));
     }
     Ok(())
+}
+
+/// A link would take a run out of its folder, and a pipe would block it.
+fn refuse_links(path: &Path) -> Result<()> {
+    match path.symlink_metadata() {
+        Ok(it) if it.is_dir() => entries(path)?.iter().try_for_each(|it| refuse_links(it)),
+        Ok(it) if !it.is_file() => Err(Error::file(
+            path,
+            "is a link or a special file, and a run keeps to its own folder",
+        )),
+        _ => Ok(()),
+    }
 }
 
 fn entries(dir: &Path) -> Result<Vec<PathBuf>> {

@@ -344,7 +344,8 @@ fn open_source(settings: &Settings, checkpoint: Option<&Checkpoint>) -> Result<S
             return Source::open(&absolute(out)?, None);
         }
     }
-    let mut source = Source::open(recipe.model.as_deref().unwrap_or(defaults::MODEL), None)?;
+    let model = recipe.model.as_deref().unwrap_or(defaults::MODEL);
+    let mut source = Source::open(model, recipe.adapter.as_deref().map(Path::new))?;
     if let Some(out) = &settings.out
         && (source.is_stored_at(out) || source.is_stored_at(&out.join(folder::BEST)))
     {

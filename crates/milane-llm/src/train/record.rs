@@ -29,7 +29,6 @@ pub(super) struct Record {
     /// Into how many micro-batches each batch is split. The order of the sums depends on it.
     pub split: usize,
     /// The forms and the costs that the device's programs were planned with.
-    #[serde(default)]
     pub plan: AnePlan,
 }
 
@@ -37,17 +36,8 @@ impl Record {
     pub const VERSION: u32 = 1;
 
     pub fn read(dir: &Path) -> Result<Self> {
-        #[derive(Deserialize)]
-        struct Versioned {
-            version: u32,
-        }
         let path = dir.join(RECORD);
-        files::check_version(
-            &path,
-            files::read_json::<Versioned>(&path)?.version,
-            Self::VERSION,
-        )?;
-        let record: Self = files::read_json(&path)?;
+        let record: Self = files::read_versioned(&path, Self::VERSION)?;
         if !record
             .recipe
             .batch
@@ -119,13 +109,11 @@ impl Recipe {
             path if path.exists() && crate::Config::preset(name).is_none() => absolute(path),
             _ => Ok(name.clone()),
         };
-        let (model, tokenizer) = (
-            self.model.as_ref().map(anchor),
-            self.tokenizer.as_ref().map(anchor),
-        );
+        let anchored = |name: &Option<String>| name.as_ref().map(anchor).transpose();
         Ok(Self {
-            model: model.transpose()?,
-            tokenizer: tokenizer.transpose()?,
+            model: anchored(&self.model)?,
+            adapter: anchored(&self.adapter)?,
+            tokenizer: anchored(&self.tokenizer)?,
             ..self.clone()
         })
     }

@@ -36,6 +36,8 @@ pub struct Settings {
 pub struct Recipe {
     /// A preset, a `config.json`, a folder, a Hub id or a checkpoint; by default `tiny`.
     pub model: Option<String>,
+    /// The folder or Hub id of an adapter of that model, to train further.
+    pub adapter: Option<String>,
     /// A path or a Hub id; by default the model's own, or else one trained on the data.
     pub tokenizer: Option<String>,
     /// Starts from random weights.

@@ -161,10 +161,37 @@ fn an_adapter_finds_its_base_and_is_refused_on_another() {
         })),
         &["adapter_model.safetensors", "has shape [2, 32]"],
     );
-    adapter.edit("adapter_base.json", |it| it["version"] = json!(2));
+    adapter.write("adapter_base.json", r#"{"version": 2, "fingerprint": []}"#);
     assert_refused(on(&base), &["format version 2"]);
     adapter.edit("adapter_config.json", |it| it["use_dora"] = json!(true));
     assert_refused(on(&base), &["adapter_config.json", "use_dora"]);
+}
+
+#[test]
+fn an_adapter_reaches_no_model_whose_weights_it_does_not_know() {
+    let private = Dir::with_model(&small_config());
+    let adapter = adapter_of(&private.source().unwrap());
+    adapter.edit("adapter_base.json", |it| it["fingerprint"] = json!("guess"));
+    assert_refused(adapter.source(), &["are not at", "--adapter"]);
+    fs::remove_file(adapter.join("adapter_base.json")).unwrap();
+    assert_refused(adapter.source(), &["is not a Hub id", "--adapter"]);
+    Source::open(private.name(), Some(adapter.path())).unwrap();
+}
+
+#[test]
+#[cfg(unix)]
+fn a_checkpoints_tokenizer_lies_in_its_folder() {
+    let (dir, out, other) = (Dir::with_model(&small_config()), Dir::new(), Dir::new());
+    let files = write(&dir.source().unwrap(), Format::Llama2c, &out.join("a.bin"))
+        .unwrap()
+        .files;
+    fs::rename(&files[1], other.join("moved.bin")).unwrap();
+    std::os::unix::fs::symlink(other.join("moved.bin"), out.join("tokenizer.bin")).unwrap();
+    let source = Source::open(files[0].to_str().unwrap(), None).unwrap();
+    assert_refused(
+        source.tokenizer(),
+        &["tokenizer.bin", "leaves the model's folder"],
+    );
 }
 
 #[test]

@@ -1,19 +1,21 @@
 //! Damaged copies of good files: each gives a result or an error, and never a panic.
 //!
-//! `MILANE_FUZZ_SECONDS=300` goes on for that long with each parser.
+//! `MILANE_FUZZ_SECONDS=300` gives each file that much of the process's CPU time, so run one test
+//! at a time. `--nocapture` shows how many inputs were tried.
 
 use std::panic::{self, AssertUnwindSafe};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
-use std::time::{Duration, Instant};
 use std::{env, fs};
 
 use fastrand::Rng;
 use milane_llm::data::{Corpus, DataOptions, Dataset};
 use milane_llm::export::Format;
 use milane_llm::train::{Run, Settings};
+use milane_llm::weights::{self, Weights};
 use milane_llm::{Config, Result, Source, Tokenizer};
 use serde_json::json;
+use sysinfo::{ProcessesToUpdate, System};
 
 use crate::fixtures::{CHATML, Dir, PROSE};
 use crate::model_files::write;
@@ -67,20 +69,27 @@ fn mutate(good: &[u8], rng: &mut Rng) -> Vec<u8> {
     bytes
 }
 
+fn cpu_seconds() -> u64 {
+    let (mut system, pid) = (System::new(), sysinfo::get_current_pid().unwrap());
+    system.refresh_processes(ProcessesToUpdate::Some(&[pid]), false);
+    system.process(pid).unwrap().accumulated_cpu_time() / 1000
+}
+
 fn fuzz(path: &Path, read: impl Fn() -> Result<()>) {
     read().unwrap();
     let seconds = env::var("MILANE_FUZZ_SECONDS").map_or(0, |it| it.parse().unwrap());
-    let (good, end) = (
-        fs::read(path).unwrap(),
-        Instant::now() + Duration::from_secs(seconds),
-    );
-    for seed in (0..).take_while(|&seed| seed < CASES || Instant::now() < end) {
-        fs::write(path, mutate(&good, &mut Rng::with_seed(seed))).unwrap();
-        assert!(
-            panic::catch_unwind(AssertUnwindSafe(&read)).is_ok(),
-            "{path:?} with seed {seed}"
-        );
+    let (good, end) = (fs::read(path).unwrap(), cpu_seconds() + seconds);
+    let (mut tried, mut accepted) = (0, 0);
+    while tried == 0 || cpu_seconds() < end {
+        for seed in tried..tried + CASES {
+            fs::write(path, mutate(&good, &mut Rng::with_seed(seed))).unwrap();
+            let result = panic::catch_unwind(AssertUnwindSafe(&read));
+            let result = result.unwrap_or_else(|_| panic!("{path:?} with seed {seed}"));
+            accepted += u64::from(result.is_ok());
+        }
+        tried += CASES;
     }
+    println!("{path:?}: {tried} inputs, {accepted} accepted");
     fs::write(path, good).unwrap();
 }
 
@@ -108,13 +117,22 @@ fn smallest() -> Config {
     Config::llama(288, 8, 8, 1, (2, 1), 4)
 }
 
-#[test]
-fn llama2c_checkpoints_and_tokenizers() {
+/// A llama2.c checkpoint and its tokenizer.
+fn llama2c_files() -> (Dir, Vec<PathBuf>) {
     let dir = Dir::with_model(&smallest());
-    let files = write(&dir.source().unwrap(), Format::Llama2c, &dir.join("a.bin"))
-        .unwrap()
-        .files;
+    let exported = write(&dir.source().unwrap(), Format::Llama2c, &dir.join("a.bin"));
+    (dir, exported.unwrap().files)
+}
+
+#[test]
+fn llama2c_checkpoints() {
+    let (_dir, files) = llama2c_files();
     fuzz(&files[0], || read_model(&files[0]));
+}
+
+#[test]
+fn llama2c_tokenizers() {
+    let (_dir, files) = llama2c_files();
     fuzz(&files[1], || use_tokenizer(&files[1]));
 }
 
@@ -192,8 +210,38 @@ fn jsonl_rows_and_their_template() {
     });
 }
 
+/// Gives a damaged state the checksum that it would need, so that what lies behind that is tried.
+fn mend_checksum(path: &Path) -> Result<()> {
+    let state = Weights::open(path)?;
+    let mut hasher = crc32fast::Hasher::new();
+    hasher.update(state.metadata("progress").unwrap_or_default().as_bytes());
+    let mut entries = Vec::new();
+    for name in state.names() {
+        hasher.update(name.as_bytes());
+        hasher.update(&state.get(name)?.bytes);
+        entries.push(state.entry(name)?);
+    }
+    let kept = ["milane_state_version", "progress"]
+        .map(|key| (key, state.metadata(key).unwrap_or_default().to_owned()));
+    let metadata = [
+        &kept[..],
+        &[("crc32", format!("{:08x}", hasher.finalize()))],
+    ]
+    .concat();
+    weights::write(path, &entries, &metadata, |at| state.get(&entries[at].name))
+}
+
 #[test]
-fn saved_runs() {
+fn saved_runs_state() {
+    fuzz_run(&["run.state"]);
+}
+
+#[test]
+fn saved_runs_settings_and_events() {
+    fuzz_run(&["run.json", "metrics.jsonl"]);
+}
+
+fn fuzz_run(names: &[&str]) {
     let dir = Dir::new();
     Config::llama(8, 4, 4, 1, (2, 1), 4)
         .save(dir.path(), "float32")
@@ -218,6 +266,7 @@ fn saved_runs() {
         for name in ["config.json", "metrics.jsonl", "run.json", "run.state"] {
             copy.write(name, fs::read(dir.join("saved").join(name)).unwrap());
         }
+        mend_checksum(&copy.join("run.state"))?;
         let (data, out) = (settings.data.clone(), Some(copy.path().to_owned()));
         train(&Settings {
             data,
@@ -227,7 +276,7 @@ fn saved_runs() {
             ..Settings::default()
         })
     };
-    for name in ["metrics.jsonl", "run.json", "run.state"] {
+    for name in names {
         fuzz(&dir.join("saved").join(name), resume);
     }
 }
