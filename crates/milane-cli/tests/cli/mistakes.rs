@@ -77,6 +77,13 @@ fn a_wrong_command_line_says_what_to_type() {
 }
 
 #[test]
+fn bench_refuses_what_it_could_not_measure() {
+    let shop = Workshop::new();
+    shop.refuses("bench --quick --only latency --model ./tny", &["tny"]);
+    shop.refuses("bench --only share --device cpu", &["--device"]);
+}
+
+#[test]
 fn run_says_what_it_takes() {
     let shop = with_graphs();
     shop.refuses("run relu.milane", &["--inputs", "savez", "x: float32[3]"]);

@@ -11,7 +11,7 @@ mod table;
 mod workloads;
 
 use milane::{Context, Device, Format, Precision};
-use milane_llm::{Config, Hardware};
+use milane_llm::{Config, Hardware, Source};
 use serde::Serialize;
 
 pub(crate) use calibration::known_peak;
@@ -75,6 +75,10 @@ pub struct Options {
 /// Runs the benchmarks, and tells `progress` the name of each case as it begins. A case that
 /// fails, or gives a wrong answer, becomes a row that says so.
 pub fn run(options: &Options, mut progress: impl FnMut(&str)) -> Result<Report> {
+    // A mistyped name shows now, and not after the other benchmarks.
+    for model in &options.models {
+        Source::open(model, None)?;
+    }
     let context = options.hardware.open(true)?;
     let meter = Meter::new(&context);
     let mut bench = Bench {
@@ -89,6 +93,9 @@ pub fn run(options: &Options, mut progress: impl FnMut(&str)) -> Result<Report> 
         if options.only.is_empty() || options.only.contains(benchmark) {
             bench.run(*benchmark);
         }
+    }
+    if bench.rows.is_empty() {
+        return Err("`share` needs a device beside the CPU; choose one with --device".into());
     }
     let report = Report::new(
         &bench.context,
