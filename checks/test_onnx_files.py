@@ -191,6 +191,19 @@ def test_bad_models_name_the_file_and_the_cause(milane, files, proto, words):
     assert "m.onnx" in message and words in message
 
 
+@pytest.mark.slow
+def test_small_files_that_would_grow_without_bound(milane, files):
+    head = '<domain: "local", opset_import: ["": 21, "local": 1]>'
+    doubling = "F{1}(v) => (w) {{ a = local.F{0}(v) w = local.F{0}(a) }}"
+    text = "g (float[] x) => (float[] y) { y = local.F30(x) }"
+    text += head + "F0(v) => (w) { w = Neg(v) }"
+    text += "".join(head + doubling.format(at, at + 1) for at in range(30))
+    assert "past 2000000 nodes" in milane.error(*files(model(text), x=normal(2)))
+    resizes = "".join(f'a{at} = Resize<mode="cubic">(x, "", "", s) ' for at in range(100))
+    tables = unary(resizes + "y = Neg(x)", s=[2**23])
+    assert "the tables" in milane.error(*files(tables, x=normal(8)))
+
+
 def test_a_wrong_name_gets_the_right_ones(milane, files, tmp_path):
     proto = model("g (float[n] x) => (float[n] y) { y = Relu(x) }")
     arguments = files(proto, arr_0=normal(2))

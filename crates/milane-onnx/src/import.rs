@@ -1,7 +1,7 @@
 //! Walks a model's graph, its functions and the branches that are taken.
 
 use std::cell::{Cell, RefCell};
-use std::collections::{HashMap, HashSet, VecDeque};
+use std::collections::{HashMap, VecDeque};
 
 use milane_graph::{Array, Backend, Builder, Error, Graph, Op, Operand, Result, Type, Value};
 
@@ -14,6 +14,8 @@ use crate::{ops, proto};
 const MAX_DEPTH: usize = 32;
 /// How many nodes a model may have once its functions are inlined, and the graph made from it.
 const MAX_NODES: usize = 2_000_000;
+/// How many bytes all the tables that importing computes may take.
+const MAX_TABLE_BYTES: usize = 1 << 30;
 
 /// A model's own functions, by domain, name and overload.
 pub struct Functions<'m>(HashMap<[&'m str; 3], &'m proto::Function>);
@@ -36,9 +38,10 @@ pub struct Importer<'b> {
     pub known: Known<'b>,
     reader: Reader,
     functions: Functions<'b>,
-    /// The inputs and constants of type `bool`.
-    truths: RefCell<HashSet<Value>>,
+    /// Whether a value is a `bool`: for the inputs and constants that are, and any that was asked about.
+    truths: RefCell<HashMap<Value, bool>>,
     nodes: Cell<usize>,
+    table_bytes: Cell<usize>,
 }
 
 /// The names that a graph, branch or function body sees.
@@ -71,6 +74,7 @@ impl<'b> Importer<'b> {
             functions,
             truths: RefCell::default(),
             nodes: Cell::new(0),
+            table_bytes: Cell::new(0),
         }
     }
 
@@ -180,7 +184,11 @@ impl<'b> Importer<'b> {
             Some(function) => self.call(function, node, scope.depth + 1)?,
             None if proto.op_type == "If" => self.branch(&node, scope)?,
             None => {
+                let first = self.builder.graph().nodes().len();
                 let results = self.builder.labeled(label, || ops::convert(&node))?;
+                if proto.op_type != "Constant" {
+                    self.count_tables(first)?;
+                }
                 node.check_all_read()?;
                 results
                     .into_iter()
@@ -195,6 +203,20 @@ impl<'b> Importer<'b> {
             results.len()
         );
         Ok(results)
+    }
+
+    /// Counts the constants that have been added since the node `first`.
+    fn count_tables(&self, first: usize) -> Result<()> {
+        let graph = self.builder.graph();
+        let added = graph.nodes()[first..].iter();
+        let tables = added.filter_map(|node| graph.constant(node.output()));
+        let bytes: usize = tables.map(|table| table.bytes().len()).sum();
+        self.table_bytes.update(|before| before + bytes);
+        require!(
+            self.table_bytes.get() <= MAX_TABLE_BYTES,
+            "the tables that importing computes grow past {MAX_TABLE_BYTES} bytes"
+        );
+        Ok(())
     }
 
     fn call(
@@ -273,17 +295,26 @@ impl<'b> Importer<'b> {
 
     fn note_element(&self, source: Operand<'b>, element: i32) {
         if element == BOOL {
-            self.truths.borrow_mut().insert(source.value());
+            self.truths.borrow_mut().insert(source.value(), true);
         }
     }
 
     /// Whether ONNX sees this `uint8` operand as `bool`.
     pub fn is_boolean(&self, operand: Operand<'b>) -> bool {
-        let (graph, mut value) = (self.builder.graph(), operand.value());
+        let answer = self.traces_to_truth(operand.value());
+        self.truths.borrow_mut().insert(operand.value(), answer);
+        answer
+    }
+
+    fn traces_to_truth(&self, mut value: Value) -> bool {
+        let (graph, truths) = (self.builder.graph(), self.truths.borrow());
         while graph.ty(value).dtype == milane_graph::DataType::U8 {
+            if let Some(&answer) = truths.get(&value) {
+                return answer;
+            }
             let node = graph.producer(value);
             value = match &node.op {
-                op if op.is_source() => return self.truths.borrow().contains(&value),
+                op if op.is_source() => return false,
                 Op::Binary(op) if op.is_predicate() => return true,
                 Op::Unary(op) if *op != milane_graph::ops::Unary::Identity => return true,
                 Op::Cast(_) => return false,

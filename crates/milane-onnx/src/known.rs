@@ -8,6 +8,8 @@ use std::cell::RefCell;
 use milane_graph::ops::{Binary, Reduction, Unary};
 use milane_graph::{Array, Backend, Builder, Dim, Error, Graph, Node, Number, Op, Operand, Result};
 
+use crate::evaluate::Evaluator;
+
 /// The most elements of a tensor that is followed as expressions.
 const MAX_FOLLOWED: usize = 64;
 /// The longest that an expression may be when written, so that products stay cheap.
@@ -17,8 +19,7 @@ const MAX_NEEDED: usize = 1 << 16;
 
 pub struct Known<'b> {
     builder: &'b Builder,
-    backend: &'b dyn Backend,
-    given: &'b [(&'b str, &'b Array)],
+    evaluator: Evaluator<'b>,
     /// For each node met so far, the elements of its result if they are known.
     elements: RefCell<Vec<Option<Vec<Dim>>>>,
 }
@@ -31,8 +32,7 @@ impl<'b> Known<'b> {
     ) -> Self {
         Self {
             builder,
-            backend,
-            given,
+            evaluator: Evaluator::new(backend, given),
             elements: RefCell::default(),
         }
     }
@@ -56,20 +56,13 @@ impl<'b> Known<'b> {
             ty.count() <= MAX_NEEDED,
             "{ty} is too large for a list of options"
         );
-        if let Some(data) = self.builder.graph().constant(operand.value()) {
-            return Ok(data.numbers().collect());
-        }
-        let value = operand.identity()?.value();
-        let arrays = self
-            .builder
-            .graph()
-            .evaluate_given(&[value], self.given, self.backend);
-        let arrays = arrays.map_err(|cause| {
+        let data = self.evaluator.data(&self.builder.graph(), operand.value());
+        let data = data.map_err(|cause| {
             Error::NotSupported(format!(
                 "an operand must be known when the model is loaded, but {cause}"
             ))
         })?;
-        Ok(arrays[0].numbers().collect())
+        Ok(data.numbers().collect())
     }
 
     /// The data of a computed operand that turns out to depend on nothing.

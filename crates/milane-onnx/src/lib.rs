@@ -19,6 +19,7 @@ macro_rules! require {
     };
 }
 
+mod evaluate;
 mod import;
 mod known;
 mod model;

@@ -1,7 +1,9 @@
 //! Small models written by hand. `checks/` compares many more with ONNX Runtime.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
+
 use milane_cpu::{Cpu, Options};
-use milane_graph::{Graph, Result, Sizes};
+use milane_graph::{Backend, Buffer, Graph, NodeId, Program, Reason, Result, Role, Sizes, Type};
 use prost::Message;
 
 use crate::{Model, proto};
@@ -57,14 +59,38 @@ fn file(dims: &[&str], c: &[i64], nodes: Vec<proto::Node>) -> Vec<u8> {
     .encode_to_vec()
 }
 
-fn import(bytes: &[u8]) -> Result<Graph> {
+/// The CPU, and how many nodes it has compiled.
+struct Counting(Cpu, AtomicUsize);
+
+impl Backend for Counting {
+    fn takes(&self, graph: &Graph, node: NodeId) -> Result<(), Reason> {
+        self.0.takes(graph, node)
+    }
+
+    fn alloc(&self, ty: &Type, role: Role) -> Result<Buffer> {
+        self.0.alloc(ty, role)
+    }
+
+    fn compile(&self, graph: &Graph) -> Result<Box<dyn Program>> {
+        self.1.fetch_add(graph.nodes().len(), Ordering::Relaxed);
+        self.0.compile(graph)
+    }
+}
+
+fn import_counting(bytes: &[u8]) -> Result<(Graph, usize)> {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(file.path(), bytes).unwrap();
     let cpu = Cpu::new(Options {
         threads: 1,
         ..Options::default()
     })?;
-    Model::open(file.path())?.graph(&Sizes::new(), &cpu)
+    let backend = Counting(cpu, AtomicUsize::new(0));
+    let graph = Model::open(file.path())?.graph(&Sizes::new(), &backend)?;
+    Ok((graph, backend.1.into_inner()))
+}
+
+fn import(bytes: &[u8]) -> Result<Graph> {
+    Ok(import_counting(bytes)?.0)
 }
 
 fn result_type(graph: &Graph) -> String {
@@ -86,6 +112,27 @@ fn shape_arithmetic_folds_into_named_dimensions() {
     let graph = import(&file(&["batch", "6"], &[1, 2], nodes)).unwrap();
     assert_eq!(result_type(&graph), "float32[2*batch, 3]");
     assert_eq!(graph.nodes().len(), 2, "{graph}");
+}
+
+#[test]
+fn a_chain_of_computed_shapes_is_computed_once() {
+    let work = |links: usize| {
+        let mut nodes = vec![node("Identity", &["c"], "shape0")];
+        for at in 0..links {
+            let [shape, real, next] = [("shape", at), ("real", at), ("shape", at + 1)]
+                .map(|(name, at)| format!("{name}{at}"));
+            nodes.extend([
+                node("CastLike", &[&shape, "x"], &real),
+                node("CastLike", &[&real, "c"], &next),
+                node("Reshape", &["x", &next], &format!("y{at}")),
+            ]);
+        }
+        nodes.push(node("Relu", &[&format!("y{}", links - 1)], "y"));
+        let (graph, compiled) = import_counting(&file(&["6"], &[2, 3], nodes)).unwrap();
+        assert_eq!(result_type(&graph), "float32[2, 3]");
+        compiled
+    };
+    assert_eq!(work(100), 10 * work(10));
 }
 
 #[test]

@@ -89,33 +89,18 @@ impl Graph {
 
     /// The data of distinct values that are computed from constants alone.
     pub fn evaluate(&self, values: &[Value], backend: &dyn Backend) -> Result<Vec<Array>> {
-        self.evaluate_given(values, &[], backend)
-    }
-
-    /// The data of distinct values that are computed from constants and the `given` inputs.
-    pub fn evaluate_given(
-        &self,
-        values: &[Value],
-        given: &[(&str, &Array)],
-        backend: &dyn Backend,
-    ) -> Result<Vec<Array>> {
         let ports = values.iter().map(|&value| Port {
             name: value.index().to_string(),
             value,
             role: Role::Plain,
         });
         let part = self.ancestors(ports.collect());
-        let stage = |port: &Port| match given.iter().find(|(name, _)| *name == port.name) {
-            Some((_, data)) if data.ty() == part.ty(port.value) => {
-                backend.constant(data, data.dtype(), port.role)
-            }
-            _ => Err(Error::Type(format!(
+        if let Some(port) = part.inputs.iter().chain(&part.states).next() {
+            return Err(Error::Type(format!(
                 "it depends on the input {:?}",
                 port.name
-            ))),
-        };
-        let ports = part.inputs.iter().chain(&part.states);
-        let inputs = ports.map(stage).collect::<Result<Vec<_>>>()?;
+            )));
+        }
         let is_open = |node: &Node| matches!(node.op, Op::Lengths(_));
         require!(
             part.is_static() && !part.nodes.iter().any(is_open),
@@ -126,12 +111,7 @@ impl Graph {
             .iter()
             .map(|&value| backend.alloc(self.ty(value), Role::Plain))
             .collect::<Result<Vec<_>>>()?;
-        let inputs: Vec<_> = inputs.iter().collect();
-        program.run(
-            &inputs,
-            &mut buffers.iter_mut().collect::<Vec<_>>(),
-            &mut [],
-        )?;
+        program.run(&[], &mut buffers.iter_mut().collect::<Vec<_>>(), &mut [])?;
         let types = values.iter().map(|&value| self.ty(value));
         types
             .zip(buffers)
