@@ -190,6 +190,18 @@ def test_named_dimensions_from_several_threads(context, tmp_path):
         np.testing.assert_array_equal(y, np.concatenate([x, x * x]).reshape(-1, 2))
 
 
+def test_a_graph_says_what_it_takes_and_reads_an_npz_file(tmp_path):
+    context = ml.Context(precision="auto")
+    builder = context.create_graph_builder()
+    graph = builder.build({"y": -builder.input("x", [ml.Dim("n", 4)])})
+    assert repr(graph) == "Graph(x: float32[n]) -> (y: float32[n])"
+    with pytest.raises(TypeError, match="`shapes` must give"):
+        graph.explain()
+    assert graph.explain({"x": [2]})["pieces"]
+    np.savez(tmp_path / "in.npz", x=np.float32([1, 2]))
+    assert context.compute(graph, np.load(tmp_path / "in.npz"))["y"].tolist() == [-1, -2]
+
+
 def test_an_onnx_model_keeps_its_dimensions_open(context, tmp_path):
     text = """<ir_version: 10, opset_import: ["": 21]>
     g (float[n, 6] past, float[m, 6] x, bool["n + m"] mask) => (float[] y, bool[] kept) {
@@ -274,6 +286,9 @@ def test_training_and_generation_match_the_command(milane, corpus, tmp_path):
     )
     with pytest.raises(ValueError, match="only for --format coreml"):
         ml.export(run, "hf", tmp_path / "hf", context=8)
+    with pytest.raises(TypeError, match="precision"):
+        ml.export(run, "hf", tmp_path / "hf", precision="f16")
+    assert ml.evaluate(run, corpus, seq=32, plan="safe", precision="auto")["tokens"]
     with pytest.raises(TypeError, match="decode"):
         generator.generate(b"1 plus")
     with pytest.raises(ValueError, match="steps"):

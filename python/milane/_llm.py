@@ -21,7 +21,7 @@ class Hardware(TypedDict, total=False):
     chip: str
     threads: int
     precision: str
-    safe_plan: bool
+    plan: str
 
 
 class Chat(TypedDict, total=False):
@@ -102,11 +102,6 @@ def _listed(value: object) -> object:
     return [value] if isinstance(value, str | os.PathLike) else value
 
 
-def _given(options: Mapping[str, object], **more: object) -> dict[str, Any]:
-    """The native module takes a left-out precision for "auto"."""
-    return {key: it for key, it in options.items() if (key, it) != ("precision", "auto")} | more
-
-
 def _ignore(_: object) -> None:
     pass
 
@@ -122,17 +117,17 @@ def train(
     `on_event` gets each event of `metrics.jsonl` as it happens. If it raises, or on Ctrl-C, the
     run is saved and the exception goes on; `resume=True` continues the run.
     """
-    return _native.train(_given(options, data=_listed(data)), on_event)
+    return _native.train(dict(options, data=_listed(data)), on_event)
 
 
 def evaluate(model: Path, data: Path | Sequence[Path], **options: Unpack[Evaluation]) -> Report:
     """A model's `loss` and `perplexity` on some data, and how many `tokens` that was."""
-    return _native.evaluate(_given(options, model=model, data=_listed(data)))
+    return _native.evaluate(dict(options, model=model, data=_listed(data)))
 
 
 def export(model: Path, format: str, out: Path, **options: Unpack[Export]) -> Report:
     """Writes a model, with its adapter merged in, as "hf", "gguf", "coreml" or "llama2c"."""
-    return _native.export(_given(options, model=model, format=format, out=out))
+    return _native.export(dict(options, model=model, format=format, out=out))
 
 
 def generate(
@@ -156,7 +151,7 @@ class Generator:
     """A loaded model. A prompt that begins as the last one did costs only its new tokens."""
 
     def __init__(self, model: Path, **options: Unpack[Loading]) -> None:
-        self._native = _native.Generator(_given(options, model=model))
+        self._native = _native.Generator(dict(options, model=model))
 
     def generate(
         self,
@@ -170,7 +165,7 @@ class Generator:
         The prompt may also be a list of `{"role", "content"}` messages, or of token ids. `on_text`
         gets each piece as it is made. The result has `text`, `ids` and `finish_reason`.
         """
-        given = _given(options, prompt=prompt, stop=_listed(options.get("stop")))
+        given = dict(options, prompt=prompt, stop=_listed(options.get("stop")))
         return self._native.generate(given, on_text)
 
     def stream(self, prompt: Prompt = "", **options: Unpack[Request]) -> Iterator[str]:

@@ -1,4 +1,4 @@
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from typing import Any, Literal, TypedDict, final
 
@@ -92,13 +92,13 @@ class Graph:
         """Writes the graph to one file, which `Context.load` and `milane run` read."""
     def explain(self, shapes: dict[str, Sequence[int]] | None = None) -> Report:
         """Where each op runs, and why."""
-    def check(self, inputs: dict[str, Any]) -> Report:
+    def check(self, inputs: Mapping[str, Any]) -> Report:
         """Compares the device with the CPU on these arrays."""
 
 class _Options(TypedDict, total=False):
     chip: Literal["m1", "m2", "m3", "m4", "m5"]
     threads: int
-    precision: Literal["f32", "bf16", "f16", "int8"]
+    precision: Literal["auto", "f32", "bf16", "f16", "int8"]
     accelerated: bool
     power_preference: str
     rewrites: bool
@@ -136,7 +136,7 @@ class Context:
         states: dict[str, Tensor] | None = None,
     ) -> None:
         """Runs a graph on tensors, given by port name."""
-    def compute(self, graph: Graph, inputs: dict[str, Any]) -> dict[str, np.ndarray[Any, Any]]:
+    def compute(self, graph: Graph, inputs: Mapping[str, Any]) -> dict[str, np.ndarray[Any, Any]]:
         """Runs a graph on arrays, given by input name, and gives each output as a new array."""
     def op_support_limits(self) -> dict[str, Any]:
         """For each operator, the data types and ranks that this context takes."""

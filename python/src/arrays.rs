@@ -6,6 +6,7 @@ use milane::{Array, DataType, Type};
 use numpy::{PyArrayDescr, PyArrayDescrMethods, PyUntypedArray, PyUntypedArrayMethods};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyDict, PyMapping};
 
 use crate::errors::{Result, ill_typed};
 
@@ -39,6 +40,16 @@ pub fn data_type(given: &Bound<'_, PyAny>) -> Result<DataType> {
             DataType::ALL.map(DataType::name)
         ))
     })
+}
+
+/// A dict, or another mapping such as `numpy.load` gives.
+pub fn by_name<'py>(given: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyDict>> {
+    if let Ok(dict) = given.cast::<PyDict>() {
+        return Ok(dict.clone());
+    }
+    let dict = PyDict::new(given.py());
+    dict.update(given.cast::<PyMapping>()?)?;
+    Ok(dict)
 }
 
 fn descriptor(py: Python<'_>, dtype: DataType) -> Result<&Bound<'_, PyArrayDescr>> {

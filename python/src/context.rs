@@ -146,9 +146,9 @@ impl Context {
     fn compute<'py>(
         this: &Bound<'py, Self>,
         graph: &Graph,
-        inputs: &Bound<'py, PyDict>,
+        inputs: &Bound<'py, PyAny>,
     ) -> Result<Bound<'py, PyDict>> {
-        graph.within(this)?.compute(inputs)
+        graph.within(this)?.compute(&arrays::by_name(inputs)?)
     }
 
     /// For each operator, the data types and ranks that this context takes.

@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString};
 use smallvec::SmallVec;
 
-use crate::arrays::Dense;
+use crate::arrays::{self, Dense};
 use crate::builder::describe;
 use crate::context::Context;
 use crate::errors::{Result, ill_typed};
@@ -306,14 +306,18 @@ impl Graph {
         shapes: Option<&Bound<'py, PyDict>>,
     ) -> Result<Bound<'py, PyAny>> {
         self.context.get().open()?;
-        let mut ordered = Vec::<Vec<usize>>::new();
-        for name in self.names[0].iter().chain(&self.names[2]) {
-            ordered.extend(
-                shapes
-                    .map(|shapes| shapes.as_any().get_item(name)?.extract())
-                    .transpose()?,
-            );
-        }
+        let shape = |port: &Port| -> Result<Vec<usize>> {
+            let (name, ty) = (&port.name, self.source.ty(port.value));
+            match shapes.map(|it| it.get_item(name)).transpose()?.flatten() {
+                Some(shape) => Ok(shape.extract()?),
+                None if ty.is_static() => Ok(ty.sizes()),
+                None => Err(ill_typed(format_args!(
+                    "{name:?} is {ty}, so `shapes` must give its shape"
+                ))),
+            }
+        };
+        let ports = self.source.inputs().iter().chain(self.source.states());
+        let ordered = ports.map(shape).collect::<Result<Vec<_>>>()?;
         report(
             py,
             py.detach(|| {
@@ -324,10 +328,10 @@ impl Graph {
     }
 
     /// Compares the device with the CPU on these arrays, and names the first op that differs.
-    fn check<'py>(&self, inputs: &Bound<'py, PyDict>) -> Result<Bound<'py, PyAny>> {
+    fn check<'py>(&self, inputs: &Bound<'py, PyAny>) -> Result<Bound<'py, PyAny>> {
         self.context.get().open()?;
         let arrays = self
-            .arrays(inputs)?
+            .arrays(&arrays::by_name(inputs)?)?
             .iter()
             .map(Dense::shared)
             .collect::<Result<Vec<_>>>()?;
@@ -342,6 +346,15 @@ impl Graph {
             inputs.py(),
             inputs.py().detach(|| self.executable.check(&named))?,
         )
+    }
+
+    fn __repr__(&self) -> String {
+        let list = |ports: &[Port]| {
+            let typed = |port: &Port| format!("{}: {}", port.name, self.source.ty(port.value));
+            ports.iter().map(typed).collect::<Vec<_>>().join(", ")
+        };
+        let (inputs, outputs) = (list(self.source.inputs()), list(self.source.outputs()));
+        format!("Graph({inputs}) -> ({outputs})")
     }
 
     fn __str__(&self) -> String {

@@ -14,12 +14,14 @@ use crate::errors::{Result, ill_typed, invalid};
 /// How deep lists and dicts may nest, as in a message's tool calls.
 const MAX_DEPTH: usize = 16;
 
-/// The entries of `options` that are not `None`.
+/// The entries of `options` that choose something: all but `None` and the precision "auto".
 pub fn object(options: &Bound<'_, PyDict>) -> Result<Map<String, Value>> {
     let given = options.iter().filter(|(_, value)| !value.is_none());
-    given
+    let mut chosen: Map<_, _> = given
         .map(|(name, item)| Ok((name.to_string(), value(&name.to_string(), &item, 0)?)))
-        .collect()
+        .collect::<Result<_>>()?;
+    chosen.retain(|name, value| name != "precision" || value != "auto");
+    Ok(chosen)
 }
 
 /// JSON has no NaN or infinity, so those are text, which WebNN's numbers are parsed from.

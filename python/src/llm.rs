@@ -8,6 +8,7 @@ use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::sync::{Mutex, TryLockError};
 use std::time::Duration;
 
+use milane::AnePlan;
 use milane_llm::chat::{ChatOptions, Message};
 use milane_llm::eval::EvalOptions;
 use milane_llm::export::{ExportOptions, Storage};
@@ -94,6 +95,15 @@ fn or_default<T: serde::de::DeserializeOwned + Default>(
     Ok(field(given, name)?.unwrap_or_default())
 }
 
+/// The options of a language model, with `plan` as the library spells it.
+fn llm_options(options: &Bound<'_, PyDict>) -> Result<Given> {
+    let mut given = json::object(options)?;
+    if let Some(plan) = field::<AnePlan>(&mut given, "plan")? {
+        given.insert("safe_plan".into(), (plan == AnePlan::Safe).into());
+    }
+    Ok(given)
+}
+
 fn source(py: Python<'_>, model: String, adapter: Option<PathBuf>) -> Result<Source> {
     interruptibly(py, move || Source::open(&model, adapter.as_deref()))
 }
@@ -117,7 +127,7 @@ fn model(py: Python<'_>, mut given: Given) -> Result<(Source, Loading)> {
 
 #[pyfunction]
 pub fn train<'py>(options: &Bound<'py, PyDict>, on_event: Py<PyAny>) -> Result<Bound<'py, PyAny>> {
-    let (py, mut given) = (options.py(), json::object(options)?);
+    let (py, mut given) = (options.py(), llm_options(options)?);
     let settings = Settings {
         data: or_default(&mut given, "data")?,
         out: field(&mut given, "out")?,
@@ -148,7 +158,7 @@ pub fn train<'py>(options: &Bound<'py, PyDict>, on_event: Py<PyAny>) -> Result<B
 
 #[pyfunction]
 pub fn evaluate<'py>(options: &Bound<'py, PyDict>) -> Result<Bound<'py, PyAny>> {
-    let (py, mut given) = (options.py(), json::object(options)?);
+    let (py, mut given) = (options.py(), llm_options(options)?);
     let options = EvalOptions {
         data: or_default(&mut given, "data")?,
         seq: field(&mut given, "seq")?,
@@ -163,7 +173,7 @@ pub fn evaluate<'py>(options: &Bound<'py, PyDict>) -> Result<Bound<'py, PyAny>> 
 
 #[pyfunction]
 pub fn export<'py>(options: &Bound<'py, PyDict>) -> Result<Bound<'py, PyAny>> {
-    let (py, mut given) = (options.py(), json::object(options)?);
+    let (py, mut given) = (options.py(), llm_options(options)?);
     let storage = Storage::chosen(
         choice(&mut given, "quantize")?,
         choice(&mut given, "dtype")?,
@@ -178,7 +188,12 @@ pub fn export<'py>(options: &Bound<'py, PyDict>) -> Result<Bound<'py, PyAny>> {
         scratch: or_default(&mut given, "scratch")?,
         force: or_default(&mut given, "force")?,
     };
-    let (source, _) = model(py, given)?;
+    let (model, adapter) = (
+        or_default(&mut given, "model")?,
+        field(&mut given, "adapter")?,
+    );
+    finish(given)?;
+    let source = source(py, model, adapter)?;
     json::report(
         py,
         py.detach(|| milane_llm::export::export(&source, &options, |_, _| {}))?,
@@ -204,7 +219,7 @@ pub struct Generator(Mutex<milane_llm::generate::Generator>);
 impl Generator {
     #[new]
     fn new(options: &Bound<'_, PyDict>) -> Result<Self> {
-        let mut given = json::object(options)?;
+        let mut given = llm_options(options)?;
         let prefill_device = field(&mut given, "prefill_device")?;
         let (source, loading) = model(options.py(), given)?;
         let generator = interruptibly(options.py(), move || {
@@ -222,7 +237,7 @@ impl Generator {
         options: &Bound<'py, PyDict>,
         on_text: Py<PyAny>,
     ) -> Result<Bound<'py, PyAny>> {
-        let (py, mut given) = (options.py(), json::object(options)?);
+        let (py, mut given) = (options.py(), llm_options(options)?);
         let (prompt, raw) = (field(&mut given, "prompt")?, or_default(&mut given, "raw")?);
         let chat: ChatOptions = take(&mut given)?;
         let request = Request {
