@@ -1,4 +1,5 @@
-//! The dashboard, benchmarks, doctor and conformance runner behind the `milane` command.
+//! What the `milane` command does beside language models: `run`, `convert`, the dashboard,
+//! benchmarks, doctor and conformance. It serves milane's own faces, and is no stable interface.
 #![forbid(unsafe_code)]
 
 pub mod bench;

@@ -5,11 +5,12 @@ use std::path::Path;
 use std::time::Instant;
 
 use milane::{
-    Array, Check, ComputeUnits, Context, CoreMl, CoreMlLoad, CoreMlStatistics, Device, Error,
-    Explanation, Graph, Options, Result,
+    Array, Check, ComputeUnits, Context, CoreMl, CoreMlLoad, CoreMlStatistics, Error, Explanation,
+    Graph, Options, Result,
 };
 use serde::Serialize;
 
+use crate::bench::median;
 use crate::{Contents, Destination, GraphFile, npz};
 
 /// What to run, and what to find out.
@@ -213,7 +214,6 @@ pub fn run(context: &Context, request: Request<'_>) -> Result<Report> {
     let mut times = (0..request.repeat.max(1))
         .map(timed)
         .collect::<Result<Vec<_>>>()?;
-    times.sort_by(f64::total_cmp);
 
     let ports = || {
         executable
@@ -234,9 +234,9 @@ pub fn run(context: &Context, request: Request<'_>) -> Result<Report> {
         coreml_loads: context.coreml().map(CoreMl::loads).unwrap_or_default(),
         coreml_statistics: context.coreml().map(CoreMl::statistics),
         device: context.description().to_owned(),
-        simulated: matches!(context.options().device, Device::AneSim | Device::CoremlSim),
+        simulated: context.options().device.is_simulated(),
         load_ms,
-        run_ms: times[times.len() / 2],
+        run_ms: median(&mut times),
         outputs: ports()
             .map(|(name, tensor)| (name, tensor.ty().to_string()))
             .collect(),

@@ -38,6 +38,13 @@ pub enum Device {
     AneSim,
 }
 
+impl Device {
+    /// Whether it is a simulator, whose times say nothing of the hardware's.
+    pub fn is_simulated(self) -> bool {
+        matches!(self, Self::AneSim | Self::CoremlSim)
+    }
+}
+
 /// WebNN's hint on what matters most.
 #[derive(
     Clone,

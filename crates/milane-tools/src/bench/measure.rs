@@ -49,7 +49,7 @@ impl Meter {
     }
 
     pub fn is_simulated(&self) -> bool {
-        matches!(self.device, Device::AneSim | Device::CoremlSim)
+        self.device.is_simulated()
     }
 
     /// The figures of a dispatch.
@@ -207,7 +207,7 @@ pub(super) fn counters(context: &Context) -> Counters {
     context.counters().unwrap_or_default()
 }
 
-pub(super) fn median(values: &mut [f64]) -> f64 {
+pub(crate) fn median(values: &mut [f64]) -> f64 {
     values.sort_by(f64::total_cmp);
     values[values.len() / 2]
 }

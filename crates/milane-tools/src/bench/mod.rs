@@ -18,6 +18,7 @@ pub(crate) use calibration::known_peak;
 pub use calibration::learn_peak;
 pub use measure::Figures;
 use measure::Meter;
+pub(crate) use measure::median;
 pub use report::{Machine, Report, Row};
 use workloads::Workload;
 

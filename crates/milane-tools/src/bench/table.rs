@@ -1,6 +1,7 @@
 //! The report as text for a terminal, and as Markdown.
 
 use std::fmt::{self, Write};
+use std::path::Path;
 
 use milane_llm::units::{Bytes, Seconds, Si};
 
@@ -180,12 +181,15 @@ impl Row {
             it.estimated_ms.map(|it| format!("~{}", Seconds(it / 1e3))),
             self.error.clone(),
         ]
-        .map(|cell| cell.map(|it| without_paths(&it)))
+        .map(|cell| cell.map(|it| without_paths(&it, std::env::home_dir().as_deref())))
     }
 }
 
 /// One line, in which a path, which may hold a user's name, is cut to its last part.
-fn without_paths(text: &str) -> String {
+fn without_paths(text: &str, home: Option<&Path>) -> String {
+    // The name may have spaces, or be the last part.
+    let home = home.filter(|it| it.parent().is_some());
+    let text = home.map_or(text.into(), |it| text.replace(&*it.to_string_lossy(), "~"));
     let words = text
         .split_whitespace()
         .map(|word| match word.rsplit_once(['/', '\\']) {
@@ -221,5 +225,17 @@ impl fmt::Display for Report {
             text if text.is_empty() => Ok(()),
             text => write!(f, "\n\n{text}"),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_with_a_space_stays_out_of_the_report() {
+        let home = Path::new("/Users/First Last");
+        let text = "/Users/First Last/models/a, in /Users/First Last";
+        assert_eq!(without_paths(text, Some(home)), "a, in ~");
     }
 }

@@ -82,12 +82,8 @@ pub fn run(path: &Path, contexts: &[Context], options: &Options) -> Result<Repor
                 }
                 for (run, context) in report.runs.iter_mut().zip(contexts) {
                     let check = || {
-                        graph
-                            .clone()
-                            .and_then(|graph| {
-                                computation.check(&graph, &with_full_budget(context)?)
-                            })
-                            .into()
+                        let graph = graph.as_ref().map_err(Error::clone);
+                        graph.and_then(|it| computation.check(it, context)).into()
                     };
                     run.outcomes.push(
                         case.outcome(computation.op(), skipped.clone().unwrap_or_else(check)),
@@ -161,12 +157,4 @@ fn read(path: &Path) -> Result<Vec<Case>, Box<dyn std::error::Error>> {
         })
     };
     (1..).zip(&entries).map(case).collect()
-}
-
-/// A process may compile only 100 Neural Engine programs, and each simulator is a process anew.
-fn with_full_budget(context: &Context) -> milane::Result<Context> {
-    match context.options().device {
-        milane::Device::AneSim => Context::new(context.options().clone()),
-        _ => Ok(context.clone()),
-    }
 }

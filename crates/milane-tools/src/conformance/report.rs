@@ -97,20 +97,11 @@ pub struct Run {
 }
 
 impl Run {
-    fn is_simulated(&self) -> bool {
-        matches!(self.device, Device::AneSim | Device::CoremlSim)
-    }
-
-    pub(super) fn title(&self) -> String {
-        format!(
-            "{}{}",
-            self.device,
-            if self.is_simulated() {
-                " (simulated)"
-            } else {
-                ""
-            }
-        )
+    fn title(&self) -> String {
+        match self.device.is_simulated() {
+            true => format!("{} (simulated)", self.device),
+            false => self.device.to_string(),
+        }
     }
 }
 
@@ -214,7 +205,7 @@ impl Serialize for Report {
         }
         let mut devices = self.runs.iter().map(|run| OnDevice {
             device: run.device,
-            simulated: run.is_simulated(),
+            simulated: run.device.is_simulated(),
             summary: Summary::of(&run.outcomes),
         });
         let whole = Whole {

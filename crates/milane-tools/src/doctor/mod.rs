@@ -104,7 +104,7 @@ impl Report {
             threads: cpu.options().threads,
         };
         // An injected fault says nothing about the next run.
-        let may_store = !matches!(options.device, Device::AneSim | Device::CoremlSim)
+        let may_store = !options.device.is_simulated()
             || milane_sim::Settings::from_env(options.chip)?
                 .faults
                 .is_empty();
