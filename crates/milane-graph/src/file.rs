@@ -52,10 +52,11 @@ enum Stored {
 /// A file's bytes, mapped into memory. They are read from disk when first used.
 #[allow(unsafe_code)]
 pub fn map_file(path: &Path) -> std::io::Result<Bytes> {
-    let file = std::fs::File::open(path)?;
-    if !file.metadata()?.is_file() {
+    // Asked first, since opening a named pipe would wait for a writer.
+    if !path.metadata()?.is_file() {
         return Err(std::io::Error::other("this is not a file"));
     }
+    let file = std::fs::File::open(path)?;
     // SAFETY: the map is read-only. milane replaces files by renaming and never writes in place;
     // as with every mapped model file, other programs must not rewrite it while it is in use.
     Ok(Bytes::from_owner(unsafe { memmap2::Mmap::map(&file) }?))

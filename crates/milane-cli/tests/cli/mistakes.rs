@@ -158,6 +158,15 @@ fn no_model_gets_a_name_that_could_not_be_passed_back() {
 
 #[test]
 #[cfg(unix)]
+fn a_named_pipe_is_not_waited_on() {
+    let shop = Workshop::new();
+    let made = shop.program("mkfifo").arg("pipe.onnx").status();
+    assert!(made.unwrap().success());
+    shop.refuses("run pipe.onnx", &["not a file"]);
+}
+
+#[test]
+#[cfg(unix)]
 fn under_nohup_a_hang_up_changes_nothing() {
     let shop = Workshop::new();
     let mut command = shop.program("nohup");
