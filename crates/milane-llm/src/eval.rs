@@ -33,6 +33,7 @@ pub struct EvalOptions {
 
 /// How well a model predicts some data.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
 pub struct Score {
     /// The mean over target tokens, in nats.
     pub loss: f64,

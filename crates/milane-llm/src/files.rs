@@ -65,8 +65,11 @@ pub(crate) fn hex(digest: &[u8]) -> String {
 
 /// Reads a settings file.
 pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    serde_json::from_str(&TextReader::read_all(path, MAX_JSON_BYTES)?)
-        .map_err(|e| Error::file(path, e))
+    let text = TextReader::read_all(path, MAX_JSON_BYTES)?;
+    serde_json::from_str(&text).map_err(|cause| match cause.is_data() {
+        true => Error::file(path, cause),
+        false => Error::file(path, format!("not valid JSON: {cause}")),
+    })
 }
 
 /// Reads a settings file of ours. Its version comes first, since a later layout may not parse.

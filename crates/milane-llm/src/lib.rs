@@ -1,6 +1,6 @@
 //! Llama and Qwen language models: their files, their data, training and generation.
 
-pub mod adapter;
+mod adapter;
 pub mod chat;
 pub mod config;
 pub mod data;
@@ -32,6 +32,13 @@ pub use import::ImportedOptimizer;
 pub use loading::{Loading, Quantization};
 pub use source::Source;
 pub use tokenizer::Tokenizer;
+
+// The tests of private modules share the fixtures of those of the public interface.
+#[cfg(test)]
+extern crate self as milane_llm;
+#[cfg(test)]
+#[path = "../tests/llm/fixtures.rs"]
+mod fixtures;
 
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/training.md")]

@@ -6,7 +6,6 @@ use milane::{Context, Format};
 
 use crate::data::Corpus;
 use crate::error::{Error, Result};
-
 use crate::hardware::{self, Hardware};
 use crate::model::{Model, Staging, Values};
 use crate::source::Source;

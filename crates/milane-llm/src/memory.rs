@@ -1,6 +1,6 @@
-//! How much memory this process may have.
+//! How much memory this process has, and may have.
 
-use sysinfo::System;
+use sysinfo::{Pid, Process, ProcessRefreshKind, ProcessesToUpdate, System};
 
 use crate::error::{Error, Result};
 use crate::units::Bytes;
@@ -15,6 +15,17 @@ pub(crate) fn total() -> u64 {
         .map(|it| it.total_memory)
         .or(known)
         .unwrap_or(u64::MAX)
+}
+
+/// This process as it is now, where the system tells.
+pub(crate) fn own_process(system: &mut System) -> Option<&Process> {
+    let pid = Pid::from_u32(std::process::id());
+    let wanted = ProcessRefreshKind::nothing()
+        .without_tasks()
+        .with_cpu()
+        .with_memory();
+    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), false, wanted);
+    system.process(pid)
 }
 
 /// Refuses work that needs more than there is.

@@ -25,7 +25,7 @@ pub struct Source {
     /// Its weights; a preset and a bare `config.json` have none.
     pub weights: Option<Weights>,
     /// The adapter that goes on top of them.
-    pub adapter: Option<Adapter>,
+    pub(crate) adapter: Option<Adapter>,
     /// The chat options that it was trained with.
     pub chat: ChatOptions,
     /// The optimizer's state, if it is a maderix/ANE checkpoint.
@@ -238,7 +238,7 @@ impl Source {
     }
 
     /// What identifies it, without its adapter.
-    pub fn base(&self) -> Base {
+    pub(crate) fn base(&self) -> Base {
         let fingerprint = self.weights.as_ref().map(Weights::fingerprint);
         Base {
             name: self.name.clone(),
@@ -248,7 +248,7 @@ impl Source {
     }
 
     /// Whether writing to `path` would change the model: it is one of its folders or files.
-    pub fn is_stored_at(&self, path: &Path) -> bool {
+    pub(crate) fn is_stored_at(&self, path: &Path) -> bool {
         let Ok(real) = path.canonicalize() else {
             return false;
         };

@@ -39,7 +39,7 @@ fn save_reciter(shop: &Workshop, chain: &[u32], context: usize) {
     let dir = shop.path("model");
     fs::create_dir_all(&dir).unwrap();
     weights::write(&dir.join("model.safetensors"), &entries, &[], tensor).unwrap();
-    config.save(&dir, "float32").unwrap();
+    config.save(&dir, Dtype::F32).unwrap();
     shop.tokenizer.save(&dir).unwrap();
 }
 

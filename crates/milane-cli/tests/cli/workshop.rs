@@ -5,6 +5,7 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::process::{Command, Output, Stdio};
 
+use milane_llm::weights::Dtype;
 use milane_llm::{Config, Tokenizer};
 use serde_json::Value;
 use tempfile::TempDir;
@@ -29,7 +30,7 @@ impl Workshop {
             tokenizer: Tokenizer::train(&[], VOCAB).unwrap(),
         };
         Config::llama(VOCAB, 32, 48, 2, (4, 2), 256)
-            .save(shop.dir.path(), "float32")
+            .save(shop.dir.path(), Dtype::F32)
             .unwrap();
         shop.write_tokens("data.bin", (0..400).map(|it| it * 7 % 23));
         let chat = |n: usize| {

@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use super::jinja::Clock;
 use super::template::Setting;
-use super::{ChatOptions, ChatTemplate, Conversation, Message, watchdog};
+use super::{ChatOptions, ChatTemplate, Conversation, Message};
 use crate::data::{Fit, Row};
 use crate::error::{Error, Result};
 
@@ -30,16 +30,9 @@ impl ChatTemplate {
         options: &ChatOptions,
         seq: usize,
     ) -> Result<Fit> {
-        let messages = options.with_system(&conversation.messages);
-        let (template, tools, think) = (self.clone(), conversation.tools.clone(), options.think);
-        watchdog::run(move || {
-            let setting = Setting {
-                tools: tools.as_deref(),
-                think,
-                clock: Clock::Fixed,
-            };
-            template.fit(&messages, setting, seq)
-        })
+        let fit =
+            move |it: &Self, messages: &[Message], setting: Setting| it.fit(messages, setting, seq);
+        self.watched(conversation, options, Clock::Fixed, fit)
     }
 
     fn fit(&self, messages: &[Message], setting: Setting, seq: usize) -> Result<Fit> {

@@ -92,10 +92,10 @@ struct Record {
 
 impl ChatOptions {
     /// The file's name in a run folder.
-    pub const FILE: &str = "chat_options.json";
+    pub(crate) const FILE: &str = "chat_options.json";
 
     /// Records them in a folder.
-    pub fn save(&self, dir: &Path) -> Result<()> {
+    pub(crate) fn save(&self, dir: &Path) -> Result<()> {
         let record = Record {
             version: OPTIONS_VERSION,
             options: self.clone(),
@@ -112,7 +112,7 @@ impl ChatOptions {
     }
 
     /// These options, with `fallback`'s for those that are not set.
-    pub fn or(self, fallback: &Self) -> Self {
+    pub(crate) fn or(self, fallback: &Self) -> Self {
         Self {
             system: self.system.or_else(|| fallback.system.clone()),
             think: self.think.or(fallback.think),

@@ -76,15 +76,33 @@ impl ChatTemplate {
         options: &ChatOptions,
         ask: bool,
     ) -> Result<String> {
+        let text = move |it: &Self, messages: &[Message], setting: Setting| {
+            it.text(messages, setting, ask)
+        };
+        self.watched(conversation, options, Clock::Now, text)
+    }
+
+    /// Does `work` on a conversation under the watchdog.
+    pub(super) fn watched<T: Send + 'static>(
+        &self,
+        conversation: &Conversation,
+        options: &ChatOptions,
+        clock: Clock,
+        work: impl FnOnce(&Self, &[Message], Setting) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
         let messages = options.with_system(&conversation.messages);
         let (template, tools, think) = (self.clone(), conversation.tools.clone(), options.think);
         watchdog::run(move || {
-            let setting = Setting {
-                tools: tools.as_deref(),
-                think,
-                clock: Clock::Now,
-            };
-            template.text(&messages, setting, ask)
+            let tools = tools.as_deref();
+            work(
+                &template,
+                &messages,
+                Setting {
+                    tools,
+                    think,
+                    clock,
+                },
+            )
         })
     }
 

@@ -8,11 +8,14 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::Duration;
 
+use sysinfo::System;
+
 use crate::error::{Error, Result};
+use crate::memory;
 
 const MAX_SECONDS: u64 = 10;
 const LOOKS_PER_SECOND: u64 = 50;
-const MAX_GROWTH_MIB: usize = 1024;
+const MAX_GROWTH_MIB: u64 = 1024;
 /// The engine recurses over long expressions and nested values. This holds the deepest that a
 /// template of the largest size can make with its fuel; only the part in use takes memory.
 const STACK_BYTES: usize = 256 << 20;
@@ -34,7 +37,7 @@ pub(super) fn run<T: Send + 'static>(
             Err(RecvTimeoutError::Disconnected) => return Err(stopped("it crashed".into())),
             Err(RecvTimeoutError::Timeout) => {}
         }
-        let resident = memory_stats::memory_stats().map_or(0, |it| it.physical_mem >> 20);
+        let resident = memory::own_process(&mut System::new()).map_or(0, |it| it.memory() >> 20);
         if resident > *first_resident.get_or_insert(resident) + MAX_GROWTH_MIB {
             return Err(stopped(format!("it used over {MAX_GROWTH_MIB} MiB")));
         }

@@ -31,10 +31,10 @@ pub struct GenerationConfig {
 
 impl GenerationConfig {
     /// The file's name in a model folder.
-    pub const FILE: &str = "generation_config.json";
+    pub(crate) const FILE: &str = "generation_config.json";
 
     /// Reads a `generation_config.json`.
-    pub fn read(path: &Path) -> Result<Self> {
+    pub(crate) fn read(path: &Path) -> Result<Self> {
         Self::from_fields(&files::read_json(path)?).map_err(|e| Error::file(path, e))
     }
 
@@ -52,7 +52,7 @@ impl GenerationConfig {
     }
 
     /// Writes `generation_config.json` into a folder.
-    pub fn save(&self, dir: &Path) -> Result<()> {
+    pub(crate) fn save(&self, dir: &Path) -> Result<()> {
         let set: Map<String, Value> = [
             ("do_sample", json!(self.do_sample)),
             ("temperature", json!(self.temperature)),

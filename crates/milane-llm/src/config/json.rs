@@ -8,6 +8,7 @@ use super::fields::{Fields, ids_to_json};
 use super::{Config, Family, Rope};
 use crate::error::{Error, Result};
 use crate::files;
+use crate::weights::Dtype;
 
 const FAMILIES: [Family; 3] = [Family::Llama, Family::Qwen2, Family::Qwen3];
 
@@ -20,10 +21,10 @@ impl Config {
         Self::from_json(files::read_json(path)?).map_err(|e| Error::file(path, e))
     }
 
-    /// Writes `config.json` into a folder whose weights have the PyTorch type `dtype`.
-    pub fn save(&self, dir: &Path, dtype: &str) -> Result<()> {
+    /// Writes `config.json` into a folder whose weights have this type.
+    pub fn save(&self, dir: &Path, dtype: Dtype) -> Result<()> {
         let mut json = self.to_json();
-        json["torch_dtype"] = dtype.into();
+        json["torch_dtype"] = dtype.torch_name().into();
         files::write_json(&dir.join(Self::FILE), &json)
     }
 

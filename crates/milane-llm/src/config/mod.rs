@@ -18,6 +18,7 @@ const MAX_LAYERS: usize = 1024;
 
 /// The architectures that are one decoder with small differences.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Family {
     /// Llama 1 to 3, SmolLM and their like.
     Llama,
@@ -29,7 +30,7 @@ pub enum Family {
 
 impl Family {
     /// The `model_type` of `config.json`, which is also GGUF's name for the architecture.
-    pub fn model_type(self) -> &'static str {
+    pub(crate) fn model_type(self) -> &'static str {
         match self {
             Self::Llama => "llama",
             Self::Qwen2 => "qwen2",
@@ -73,7 +74,7 @@ pub struct Config {
     pub rope: Rope,
     /// Whether the classifier is the embedding.
     pub tied: bool,
-    /// Whether all four attention projections have a bias. See [`Config::has_bias`].
+    /// Whether all four attention projections have a bias. Qwen2's three always do.
     pub attention_bias: bool,
     /// Whether the feed-forward projections have a bias.
     pub mlp_bias: bool,
@@ -137,12 +138,12 @@ impl Config {
     }
 
     /// Whether each head of queries and keys is normalized before RoPE.
-    pub fn has_qk_norm(&self) -> bool {
+    pub(crate) fn has_qk_norm(&self) -> bool {
         self.family == Family::Qwen3
     }
 
     /// Whether this projection adds a bias.
-    pub fn has_bias(&self, linear: Linear) -> bool {
+    pub(crate) fn has_bias(&self, linear: Linear) -> bool {
         match linear {
             Linear::Query | Linear::Key | Linear::Value => {
                 self.attention_bias || self.family == Family::Qwen2

@@ -51,7 +51,7 @@ impl Linear {
     }
 
     /// The module's full name, such as `model.layers.0.self_attn.q_proj`.
-    pub fn module(self, layer: usize) -> String {
+    pub(crate) fn module(self, layer: usize) -> String {
         let block = match self {
             Self::Query | Self::Key | Self::Value | Self::Output => "self_attn",
             Self::Gate | Self::Up | Self::Down => "mlp",
@@ -158,7 +158,7 @@ impl fmt::Display for Parameter {
 
 impl Config {
     /// The parameters of one layer.
-    pub fn layer_parameters(&self, layer: usize) -> Vec<Parameter> {
+    pub(crate) fn layer_parameters(&self, layer: usize) -> Vec<Parameter> {
         let mut norms = vec![Norm::Attention, Norm::FeedForward];
         if self.has_qk_norm() {
             norms.extend([Norm::Query, Norm::Key]);

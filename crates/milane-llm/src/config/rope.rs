@@ -19,6 +19,7 @@ pub struct Rope {
 
 /// A change to RoPE's frequencies.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
 pub enum RopeScaling {
     /// No change.
     None,
@@ -39,13 +40,13 @@ pub enum RopeScaling {
 
 impl Rope {
     /// RoPE without scaling.
-    pub fn plain(theta: f64) -> Self {
+    pub(crate) fn plain(theta: f64) -> Self {
         let scaling = RopeScaling::None;
         Self { theta, scaling }
     }
 
     /// Radians per position for each of the `head_dim / 2` pairs.
-    pub fn inverse_frequencies(&self, head_dim: usize) -> Vec<f32> {
+    pub(crate) fn inverse_frequencies(&self, head_dim: usize) -> Vec<f32> {
         let frequency = |pair: usize| self.theta.powf(-2.0 * pair as f64 / head_dim as f64);
         (0..head_dim / 2)
             .map(|pair| self.scale(frequency(pair)) as f32)

@@ -14,7 +14,7 @@ const SAMPLE_BYTES: u64 = 64 << 20;
 
 /// Text files, JSONL files, token files and folders of them.
 #[derive(Debug)]
-pub struct Corpus {
+pub(crate) struct Corpus {
     pub(super) files: Vec<Found>,
     pub(super) skipped_files: usize,
     /// The paths as the user gave them, for messages about the data as a whole.

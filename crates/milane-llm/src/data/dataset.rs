@@ -20,7 +20,7 @@ const MAX_VALIDATION_TOKENS: usize = 64_000;
 
 /// How a corpus becomes rows.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct DataOptions {
+pub(crate) struct DataOptions {
     /// The inputs in a window of text, and the most in an example.
     pub seq: usize,
     /// The model's vocabulary, which every id must lie in.
@@ -34,7 +34,7 @@ pub struct DataOptions {
 
 /// Windows of running text and examples, ready to batch.
 #[derive(Debug)]
-pub struct Dataset {
+pub(crate) struct Dataset {
     stream: Stream,
     /// How much of the stream is not held out.
     text_len: usize,

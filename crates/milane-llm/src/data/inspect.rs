@@ -33,6 +33,7 @@ pub struct InspectOptions {
 
 /// Counts of the data, and its first training rows. It displays with the trained text in `⟦ ⟧`.
 #[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
 pub struct Inspection {
     /// What was read.
     #[serde(flatten)]
@@ -43,6 +44,7 @@ pub struct Inspection {
 
 /// A run of a row's tokens that the loss falls on, or does not.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
 pub struct Passage {
     /// The tokens.
     pub ids: Vec<u32>,

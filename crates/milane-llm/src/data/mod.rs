@@ -1,8 +1,8 @@
-//! Training data: from files to batches.
-//!
-//! A [`Corpus`] is the files, read and checked. A [`Dataset`] is their tokens, split for
-//! validation. Its rows for a step depend on the seed and the step alone, so a resumed run sees
-//! the same data with no saved position. [`pack`] lays rows out as a model's inputs.
+//! Training data. [`inspect`] shows it as a run would read it.
+
+// A `Corpus` is the files, and a `Dataset` is their tokens, split for validation. Its rows for a
+// step depend on the seed and the step alone, so a resumed run sees the same data with no saved
+// position. `pack` lays rows out as a model's inputs.
 
 mod corpus;
 mod dataset;
@@ -15,12 +15,12 @@ mod shuffle;
 mod split;
 mod stream;
 mod summary;
+#[cfg(test)]
+mod tests;
 
-pub use corpus::Corpus;
-pub use dataset::{DataOptions, Dataset};
+pub(crate) use corpus::Corpus;
+pub(crate) use dataset::{DataOptions, Dataset};
 pub use inspect::{InspectOptions, Inspection, Passage, inspect};
-pub use pack::{Batch, Packing, pack};
-pub(crate) use row::Fit;
-pub use row::Row;
-
+pub(crate) use pack::{Batch, Packing, pack};
+pub(crate) use row::{Fit, Row};
 pub use summary::Summary;

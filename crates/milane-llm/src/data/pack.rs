@@ -7,7 +7,7 @@ use super::Row;
 
 /// The shape of a batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Packing {
+pub(crate) struct Packing {
     /// Lines in each batch.
     pub lines: usize,
     /// The positions that a line can hold.
@@ -19,10 +19,8 @@ pub struct Packing {
 
 /// One dispatch's inputs, each `[lines, seq]`.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Batch {
-    /// The first dimension.
-    pub lines: usize,
-    /// The second dimension.
+pub(crate) struct Batch {
+    /// The length of its lines.
     pub seq: usize,
     /// The input at each position.
     pub tokens: Vec<i32>,
@@ -34,8 +32,6 @@ pub struct Batch {
     pub positions: Vec<i32>,
     /// Which row of the line it belongs to, ascending. Padding is a row of its own.
     pub segments: Vec<i32>,
-    /// Positions that are not padding.
-    pub real_tokens: usize,
     /// Positions with a share of the loss.
     pub target_tokens: usize,
 }
@@ -45,7 +41,7 @@ pub struct Batch {
 ///
 /// # Panics
 /// If a row has more inputs than `packing.seq`.
-pub fn pack(rows: &[Row], packing: Packing) -> Vec<Batch> {
+pub(crate) fn pack(rows: &[Row], packing: Packing) -> Vec<Batch> {
     let weight = 1.0 / rows.iter().map(Row::targets).sum::<usize>() as f32;
     let lines = fill_lines(rows, packing.seq);
     lines
@@ -81,18 +77,16 @@ impl Batch {
         let used = lines
             .iter()
             .map(|line| line.iter().map(|it| it.inputs()).sum::<usize>());
-        let fullest = used.clone().max().unwrap_or(0);
+        let fullest = used.max().unwrap_or(0);
         let seq = fullest.next_multiple_of(packing.round_to).min(packing.seq);
         let size = packing.lines * seq;
         let mut batch = Self {
-            lines: packing.lines,
             seq,
             tokens: vec![0; size],
             targets: vec![0; size],
             weights: vec![0.0; size],
             positions: vec![0; size],
             segments: vec![0; size],
-            real_tokens: used.sum(),
             target_tokens: lines.iter().flatten().map(|it| it.targets()).sum(),
         };
         for (index, line) in lines.iter().enumerate() {

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 /// Tokens that attend to each other: a window of text, or one example.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Row {
+pub(crate) struct Row {
     tokens: Vec<u32>,
     trained: Vec<Range<usize>>,
 }

@@ -7,6 +7,7 @@ use serde::Serialize;
 
 /// Counts of the data. It displays as a line or a few.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
 pub struct Summary {
     /// Files read.
     pub files: usize,

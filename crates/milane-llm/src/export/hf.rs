@@ -62,7 +62,7 @@ pub(super) fn write_text_side(job: &Job, dir: &Path, dtype: Dtype) -> Result<()>
         tokenizer.save_with_template(dir, template.as_deref())?;
     }
     generation.save(dir)?;
-    job.config.save(dir, dtype.torch_name())
+    job.config.save(dir, dtype)
 }
 
 /// Even `--force` replaces only a plain model, never a run or a folder of other things.

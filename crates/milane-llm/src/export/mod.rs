@@ -84,6 +84,7 @@ pub struct ExportOptions {
 
 /// What was written.
 #[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
 pub struct Exported {
     /// The model, then what goes with it.
     pub files: Vec<PathBuf>,

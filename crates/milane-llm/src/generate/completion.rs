@@ -28,6 +28,7 @@ pub struct Request {
 
 /// What ended a text that the model would have continued. It displays as a note for people.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Limit {
     /// This many new tokens.
     MaxTokens(usize),
@@ -78,6 +79,7 @@ pub enum Finish {
 
 /// A prompt's continuation.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[non_exhaustive]
 pub struct Completion {
     /// The new text, without an end token or a stop string.
     pub text: String,
@@ -111,6 +113,7 @@ pub struct Completion {
 
 /// What one of Apple's devices has done since the model was loaded.
 #[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
 pub struct DeviceUse {
     /// The device, in words.
     pub device: String,

@@ -1,15 +1,16 @@
 //! Requests to the Hub. Redirects are followed here, so that the token goes to its origin alone.
 
-use std::fmt::{self, Write};
-use std::thread;
 use std::time::Duration;
+use std::{fmt, thread};
 
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use ureq::http::{Method, Request, Response};
 use ureq::tls::{RootCerts, TlsConfig, TlsProvider};
 use ureq::{Agent, Body};
 
 use super::Settings;
 
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 const MAX_REDIRECTS: usize = 10;
 const ATTEMPTS: u32 = 4;
 /// The Hub counts requests in windows of this length.
@@ -107,8 +108,8 @@ impl<'a> Client<'a> {
         format!(
             "{}/{repo}/resolve/{}/{}",
             self.settings.endpoint,
-            escape(revision),
-            escape(name)
+            utf8_percent_encode(revision, ESCAPED),
+            utf8_percent_encode(name, ESCAPED)
         )
     }
 
@@ -250,15 +251,4 @@ fn origin(url: &str) -> &str {
     url.match_indices('/')
         .nth(2)
         .map_or(url, |(at, _)| &url[..at])
-}
-
-fn escape(segment: &str) -> String {
-    segment.bytes().fold(String::new(), |mut out, byte| {
-        if byte.is_ascii_alphanumeric() || b"-_.".contains(&byte) {
-            out.push(byte.into());
-        } else {
-            let _ = write!(out, "%{byte:02X}");
-        }
-        out
-    })
 }

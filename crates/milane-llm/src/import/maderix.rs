@@ -64,7 +64,6 @@ pub(super) fn read(mut file: Checkpoint) -> Result<Imported> {
         }
     }
     let optimizer = ImportedOptimizer {
-        step: header[2] as usize,
         adam_step,
         lr: f32::from_bits(header[10]),
         m,

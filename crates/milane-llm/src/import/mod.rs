@@ -15,9 +15,8 @@ use crate::weights::{Dtype, Stored, Weights};
 
 /// AdamW's state from another trainer, in our layout and for our betas (0.9 and 0.95).
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct ImportedOptimizer {
-    /// The other trainer's step count, of which each is one micro-batch.
-    pub step: usize,
     /// The updates made so far, which is our kind of step.
     pub adam_step: usize,
     /// The learning rate of the last one.

@@ -28,8 +28,13 @@ pub(crate) fn path_beside(checkpoint: &Path) -> PathBuf {
 pub(super) fn read(path: &Path) -> Result<Tokenizer> {
     let file = files::map(path)?;
     let pieces = parse(&file).filter(|it| it.len() >= FIRST_TEXT_PIECE);
-    let pieces =
-        pieces.ok_or_else(|| Error::file(path, "is cut off, or is not a llama2.c tokenizer"))?;
+    let pieces = pieces.ok_or_else(|| {
+        let limit = format!("{MAX_PIECES} tokens of {MAX_PIECE_BYTES} bytes");
+        Error::file(
+            path,
+            format!("is cut off, or is not a llama2.c tokenizer within the limit of {limit}"),
+        )
+    })?;
     let is_ours = pieces[1].0 == byte_level::END_OF_TEXT.as_bytes();
     let tokenizer = if is_ours {
         own_tokenizer(&pieces)

@@ -48,7 +48,7 @@ struct Parts {
 
 impl Tokenizer {
     /// The files of a model folder that make up its tokenizer.
-    pub const FILES: [&str; 4] = [FILE, CONFIG, SPECIAL_TOKENS, TEMPLATE];
+    pub(crate) const FILES: [&str; 4] = [FILE, CONFIG, SPECIAL_TOKENS, TEMPLATE];
 
     /// Opens a `tokenizer.json`, a llama2.c `tokenizer.bin`, a model folder or a Hub id.
     pub fn open(name: &str) -> Result<Self> {

@@ -19,6 +19,7 @@ const UNIT_TOKENS: usize = 256;
 
 /// The result of [`Run::forecast`](super::Run::forecast). It displays as a report for people.
 #[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
 pub struct Forecast {
     /// The resolved settings.
     pub settings: Start,
@@ -34,6 +35,7 @@ pub struct Forecast {
 
 /// One graph of a [`Forecast`].
 #[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
 pub struct Dispatch {
     /// What it computes.
     pub name: &'static str,

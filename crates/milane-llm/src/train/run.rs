@@ -11,7 +11,6 @@ use super::defaults::{Hyper, Kind};
 use super::events::{Event, Outcome, Start, Step, Validation};
 use super::folder::{BEST, RunFolder};
 use super::record::Record;
-
 use super::subject::Subject;
 use super::summary::Summary;
 use super::trainer::Trainer;

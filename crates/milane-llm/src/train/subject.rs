@@ -95,7 +95,7 @@ impl Subject {
     pub fn describe(&self, dir: &Path) -> Result<()> {
         match &self.model.lora {
             Some(lora) => lora.save(dir, &self.source.base())?,
-            None => self.model.config.save(dir, Dtype::F32.torch_name())?,
+            None => self.model.config.save(dir, Dtype::F32)?,
         }
         if let Some(tokenizer) = &self.tokenizer {
             tokenizer.save(dir)?;

@@ -15,6 +15,7 @@ const CLEARLY_BETTER: f64 = 0.01;
 
 /// The result of [`Run::train`](super::Run::train). It displays as a few lines for people.
 #[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
 pub struct Summary {
     /// The run folder.
     pub out: std::path::PathBuf,

@@ -4,10 +4,11 @@ use std::time::{Duration, Instant};
 
 use milane::{PowerMeter, Watts};
 use serde::{Deserialize, Serialize};
-use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, System};
+use sysinfo::System;
 
 use crate::config::Linear;
 use crate::data::Row;
+use crate::memory;
 use crate::model::Model;
 
 const INTERVAL: Duration = Duration::from_secs(1);
@@ -48,14 +49,7 @@ impl Gauges {
     }
 
     fn read(&mut self) -> Option<Usage> {
-        let pid = Pid::from_u32(std::process::id());
-        let wanted = ProcessRefreshKind::nothing()
-            .without_tasks()
-            .with_cpu()
-            .with_memory();
-        self.system
-            .refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), false, wanted);
-        let process = self.system.process(pid)?;
+        let process = memory::own_process(&mut self.system)?;
         let (then, used) = std::mem::replace(
             &mut self.last,
             (Instant::now(), process.accumulated_cpu_time()),

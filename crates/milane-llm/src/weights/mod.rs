@@ -62,7 +62,7 @@ impl Weights {
     }
 
     /// Maps a folder's `model.safetensors`, or the shards that its index lists.
-    pub fn open_folder(path: &Path) -> Result<Self> {
+    pub(crate) fn open_folder(path: &Path) -> Result<Self> {
         let folder = Folder::open(path)?;
         if let Some(file) = folder.find(Self::FILE)? {
             return Self::open(&file);
@@ -121,7 +121,7 @@ impl Weights {
     }
 
     /// The file that they came from.
-    pub fn path(&self) -> &Path {
+    pub(crate) fn path(&self) -> &Path {
         &self.path
     }
 
@@ -201,7 +201,7 @@ impl Weights {
 
     /// Tells models apart at once, by the shape and both ends of every tensor. It stays the same
     /// when a model is moved, sharded differently or widened to f32.
-    pub fn fingerprint(&self) -> String {
+    pub(crate) fn fingerprint(&self) -> String {
         let mut hash = Sha256::new();
         for (name, slot) in &self.tensors {
             hash.update(format!("{name}{:?}", slot.stored.shape));

@@ -38,7 +38,7 @@ impl Dtype {
     }
 
     /// PyTorch's name for it, as `config.json` states it.
-    pub fn torch_name(self) -> &'static str {
+    pub(crate) fn torch_name(self) -> &'static str {
         match self {
             Self::F32 => "float32",
             Self::F16 => "float16",
@@ -78,7 +78,7 @@ impl AsRef<[u8]> for SharedMap {
 
 impl Stored {
     /// Wraps bytes that already have this type and shape.
-    pub fn new(dtype: Dtype, shape: Vec<usize>, bytes: Bytes) -> Self {
+    pub(crate) fn new(dtype: Dtype, shape: Vec<usize>, bytes: Bytes) -> Self {
         assert_eq!(bytes.len(), shape.iter().product::<usize>() * dtype.size());
         Self {
             dtype,
@@ -173,7 +173,7 @@ impl Stored {
     }
 
     /// Stops counting a mapped tensor against the process's memory. It can still be read.
-    pub fn release(&self) {
+    pub(crate) fn release(&self) {
         if let Some(map) = &self.map {
             crate::files::release(map, &self.bytes);
         }

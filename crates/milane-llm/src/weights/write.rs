@@ -22,7 +22,7 @@ pub struct Entry {
 
 impl Entry {
     /// The bytes that its numbers take.
-    pub fn size(&self) -> usize {
+    pub(crate) fn size(&self) -> usize {
         self.shape.iter().product::<usize>() * self.dtype.size()
     }
 }

@@ -65,10 +65,27 @@ impl Dir {
     /// A model folder with random weights and a chat template.
     pub fn with_model(config: &Config) -> Self {
         let dir = Self::with_tokenizer(Some(CHATML));
-        config.save(dir.path(), "float32").unwrap();
+        config.save(dir.path(), Dtype::F32).unwrap();
         write_random(
             &dir.join("model.safetensors"),
             &entries(config, &config.parameters()),
+        );
+        dir
+    }
+
+    /// The model of [`small_config`] in two shards.
+    pub fn sharded() -> Self {
+        let (config, names) = (small_config(), ["1.safetensors", "2.safetensors"]);
+        let dir = Self::with_model(&config);
+        fs::remove_file(dir.join("model.safetensors")).unwrap();
+        let mut map = json!({});
+        for (name, part) in names.into_iter().zip(config.parameters().chunks(12)) {
+            write_random(&dir.join(name), &entries(&config, part));
+            part.iter().for_each(|it| map[it.to_string()] = json!(name));
+        }
+        dir.write(
+            "model.safetensors.index.json",
+            json!({"weight_map": map}).to_string(),
         );
         dir
     }
@@ -87,7 +104,7 @@ pub fn small_config() -> Config {
     Config::llama(288, 32, 64, 2, (4, 2), 64)
 }
 
-pub fn entries(config: &Config, parameters: &[Parameter]) -> Vec<Entry> {
+fn entries(config: &Config, parameters: &[Parameter]) -> Vec<Entry> {
     let entry = |it: &Parameter| Entry {
         name: it.to_string(),
         dtype: Dtype::F32,

@@ -1,7 +1,6 @@
 //! Tests of milane-llm through its public interface.
 
 mod config;
-mod data;
 mod fixtures;
 mod model_files;
 mod mutations;

@@ -9,10 +9,10 @@ use std::sync::atomic::AtomicBool;
 use std::{env, fs};
 
 use fastrand::Rng;
-use milane_llm::data::{Corpus, DataOptions, Dataset};
+use milane_llm::data::{InspectOptions, inspect};
 use milane_llm::export::Format;
 use milane_llm::train::{Run, Settings};
-use milane_llm::weights::{self, Weights};
+use milane_llm::weights::{self, Dtype, Weights};
 use milane_llm::{Config, Result, Source, Tokenizer};
 use serde_json::json;
 use sysinfo::{ProcessesToUpdate, System};
@@ -192,22 +192,17 @@ fn jsonl_rows_and_their_template() {
         json!({"prompt": "a", "completion": "b"}),
         json!({"text": PROSE}),
     ];
-    let paths = [dir.write("a.jsonl", lines.map(|it| it.to_string()).join("\n"))];
-    let options = DataOptions {
-        seq: 48,
-        vocab: 300,
-        chat: Default::default(),
-        hold_out: true,
+    let path = dir.write("a.jsonl", lines.map(|it| it.to_string()).join("\n"));
+    let options = InspectOptions {
+        data: vec![path.clone()],
+        tokenizer: Some(dir.name().into()),
+        seq: Some(48),
+        rows: 8,
+        ..InspectOptions::default()
     };
-    let read = |tokenizer: &Tokenizer| {
-        Dataset::new(Corpus::read(&paths)?, Some(tokenizer), &options)
-            .map(|it| drop(it.step(0, 0, 8)))
-    };
-    let tokenizer = dir.tokenizer();
-    fuzz(&paths[0], || read(&tokenizer));
-    fuzz(&dir.join("chat_template.jinja"), || {
-        read(&Tokenizer::open(dir.name())?)
-    });
+    for path in [path, dir.join("chat_template.jinja")] {
+        fuzz(&path, || inspect(&options).map(drop));
+    }
 }
 
 /// Gives a damaged state the checksum that it would need, so that what lies behind that is tried.
@@ -244,7 +239,7 @@ fn saved_runs_settings_and_events() {
 fn fuzz_run(names: &[&str]) {
     let dir = Dir::new();
     Config::llama(8, 4, 4, 1, (2, 1), 4)
-        .save(dir.path(), "float32")
+        .save(dir.path(), Dtype::F32)
         .unwrap();
     let mut settings = Settings {
         data: vec![dir.write("a.bin", [1, 0, 2, 0, 3, 0].repeat(20))],

@@ -1,13 +1,14 @@
 //! Every benchmark runs to its end, at the small sizes.
 
 use milane::Device;
+use milane_llm::weights::Dtype;
 use milane_llm::{Config, Hardware};
 use milane_tools::bench::{self, Benchmark, Options, Report};
 
 fn run(device: Device, only: &[Benchmark]) -> Report {
     let dir = tempfile::tempdir().unwrap();
     Config::llama(64, 32, 64, 1, (2, 1), 64)
-        .save(dir.path(), "float32")
+        .save(dir.path(), Dtype::F32)
         .unwrap();
     let options = Options {
         hardware: Hardware {

@@ -1,10 +1,13 @@
 //! LoRA adapters in PEFT's format.
 
+#[cfg(test)]
+mod tests;
+
 use std::collections::BTreeSet;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::config::fields::Fields;
@@ -38,7 +41,7 @@ const VARIANTS: [&str; 16] = [
 
 /// The shape of an adapter.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Lora {
+pub(crate) struct Lora {
     /// The inner size of each pair of matrices.
     pub rank: usize,
     /// The numerator of [`Lora::scale`].
@@ -124,8 +127,8 @@ pub(crate) fn tensor_names(layer: usize, linear: Linear) -> [String; 2] {
 }
 
 /// The model that an adapter belongs to.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Base {
+#[derive(Clone, Debug)]
+pub(crate) struct Base {
     /// Its Hub id or absolute path.
     pub name: String,
     /// Its commit on the Hub.
@@ -136,7 +139,7 @@ pub struct Base {
 
 impl Base {
     /// What an adapter's folder says about its base.
-    pub(crate) fn recorded(folder: &Folder) -> Result<Self> {
+    pub fn recorded(folder: &Folder) -> Result<Self> {
         #[derive(Deserialize)]
         struct Named {
             base_model_name_or_path: Option<String>,
@@ -159,7 +162,7 @@ impl Base {
 
     /// Whether the two are known to be different models. Equal weights settle it, since a model
     /// may be moved, and a commit may change only its README.
-    pub fn differs_from(&self, other: &Self) -> bool {
+    fn differs_from(&self, other: &Self) -> bool {
         if let (Some(ours), Some(theirs)) = (&self.fingerprint, &other.fingerprint) {
             return ours != theirs;
         }
@@ -185,7 +188,7 @@ impl std::fmt::Display for Base {
 
 /// A trained adapter, checked against its base.
 #[derive(Clone, Debug)]
-pub struct Adapter {
+pub(crate) struct Adapter {
     /// Its shape.
     pub lora: Lora,
     /// Its matrices, under the names of [`Lora::entries`].
@@ -200,7 +203,7 @@ impl Adapter {
     /// The name of our record of the base. PEFT warns of fields in its own file that it does not know.
     pub const BASE: &str = "adapter_base.json";
 
-    pub(crate) fn open(folder: &Folder, config: &Config, base: &Base) -> Result<Self> {
+    pub fn open(folder: &Folder, config: &Config, base: &Base) -> Result<Self> {
         let path = folder.require(Self::CONFIG)?;
         let mut lora =
             read_settings(&files::read_json(&path)?).map_err(|e| Error::file(&path, e))?;
@@ -232,7 +235,7 @@ impl Adapter {
     }
 
     /// `A[rank, inputs]` and `B[outputs, rank]`, if this projection is adapted.
-    pub fn pair(&self, layer: usize, linear: Linear) -> Result<Option<(Stored, Stored)>> {
+    fn pair(&self, layer: usize, linear: Linear) -> Result<Option<(Stored, Stored)>> {
         if !self.lora.targets.contains(&(layer, linear)) {
             return Ok(None);
         }

@@ -2,12 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
-use milane_llm::chat::ChatOptions;
-use milane_llm::data::{Corpus, DataOptions, Dataset, Packing, Row, pack};
-use milane_llm::{Result, Tokenizer};
 use serde_json::json;
 
+use super::{Corpus, DataOptions, Dataset, Packing, Row, pack};
+use crate::chat::ChatOptions;
 use crate::fixtures::{Dir, PROSE, as_people_save, assert_refused};
+use crate::{Result, Tokenizer};
 
 fn open(
     paths: &[&Path],
