@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Backend, Graph, Result, Role, Type};
+use crate::{Backend, Graph, Node, NodeId, Reason, Result, Role, Type};
 
 /// A backend that shares graphs with the CPU.
 ///
@@ -20,6 +20,16 @@ use crate::{Backend, Graph, Result, Role, Type};
 pub trait Accelerator: Backend + Any {
     /// Whether a user's tensor lives on this device, and not on the host.
     fn holds(&self, ty: &Type, role: Role) -> bool;
+
+    /// For each node, why the device does not take it. A device that must study the whole graph to
+    /// say so does that once here.
+    fn refusals(&self, graph: &Graph) -> Vec<Option<Reason>> {
+        let refusal = |(id, node): (NodeId, &Node)| match node.op.is_source() {
+            true => None,
+            false => self.takes(graph, id).err(),
+        };
+        graph.nodes().iter().enumerate().map(refusal).collect()
+    }
 
     /// The memory that the elements of a tensor take on this device.
     fn bytes(&self, ty: &Type) -> usize {

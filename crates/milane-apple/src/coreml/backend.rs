@@ -205,6 +205,19 @@ impl CoreMl {
         )?))
     }
 
+    /// Tells why a node of `graph` must not run on Core ML.
+    fn judge(&self, graph: &Graph) -> impl Fn(NodeId) -> Option<Reason> {
+        let inexact = lower::refusals(graph);
+        move |id| match self
+            .0
+            .faults
+            .includes(graph.nodes()[id].op.name(), self.units())
+        {
+            true => Some("`milane doctor` saw this system's Core ML get it wrong".into()),
+            false => inexact(id),
+        }
+    }
+
     fn remember(&self, diagnostics: Diagnostics) {
         let level = if diagnostics.failed.is_empty() {
             log::Level::Debug
@@ -227,14 +240,7 @@ fn untranslatable(cause: impl std::fmt::Display) -> Error {
 
 impl Backend for CoreMl {
     fn takes(&self, graph: &Graph, node: NodeId) -> Result<(), Reason> {
-        if self
-            .0
-            .faults
-            .includes(graph.nodes()[node].op.name(), self.units())
-        {
-            return Err("`milane doctor` saw this system's Core ML get it wrong".into());
-        }
-        lower::refusals(graph)(node).map_or(Ok(()), Err)
+        self.judge(graph)(node).map_or(Ok(()), Err)
     }
 
     fn alloc(&self, ty: &Type, role: Role) -> Result<Buffer> {
@@ -273,6 +279,10 @@ impl Backend for CoreMl {
 impl Accelerator for CoreMl {
     fn holds(&self, ty: &Type, _role: Role) -> bool {
         matches!(ty.dtype, DataType::F32 | DataType::F16 | DataType::I32)
+    }
+
+    fn refusals(&self, graph: &Graph) -> Vec<Option<Reason>> {
+        (0..graph.nodes().len()).map(self.judge(graph)).collect()
     }
 
     /// The host stores a cache's new rows. So that it need not do so between two layers, whatever

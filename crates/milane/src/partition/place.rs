@@ -115,8 +115,12 @@ impl<'a> Placement<'a> {
         let may_fail = choice
             .device()
             .is_some_and(|device| device.needs_checking());
+        let refusals = match choice {
+            Choice::Cpu(reason) => vec![Some((*reason).into()); graph.nodes().len()],
+            Choice::Device(device) => device.refusals(graph),
+        };
         let (mut reasons, mut is_irrevocable) = (Vec::new(), Vec::<bool>::new());
-        for (id, node) in graph.nodes().iter().enumerate() {
+        for (id, (node, refusal)) in graph.nodes().iter().zip(refusals).enumerate() {
             let is_update = matches!(node.op, Op::Update(_));
             if is_update {
                 homes[node.output().index()] = homes[node.input(0).index()];
@@ -128,12 +132,11 @@ impl<'a> Placement<'a> {
                             .inputs()
                             .any(|value| is_irrevocable[graph.source(value)])),
             );
-            reasons.push(match choice {
-                _ if node.op.is_source() => None,
-                _ if is_update => Some("the host updates state".into()),
-                _ if is_irrevocable[id] => Some("it reads a state after its update".into()),
-                Choice::Cpu(reason) => Some((*reason).into()),
-                Choice::Device(device) => device.takes(graph, id).err(),
+            reasons.push(match () {
+                () if node.op.is_source() => None,
+                () if is_update => Some("the host updates state".into()),
+                () if is_irrevocable[id] => Some("it reads a state after its update".into()),
+                () => refusal,
             });
         }
         let mut placement = Self {
