@@ -1,6 +1,6 @@
 //! Chooses and opens the devices of a context.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use milane_apple::ane::probe::{self, Report};
 use milane_apple::ane::{Ane, Engine};
@@ -141,16 +141,10 @@ fn core_ml(options: &mut Options) -> Result<Opened> {
 }
 
 fn neural_engine(options: &mut Options, needs_probes: bool) -> Result<Opened> {
-    /// The budget of programs is the process's, so all its contexts share one engine.
-    static ENGINE: Mutex<Option<(Arc<Engine>, Option<Report>)>> = Mutex::new(None);
-    let mut shared = ENGINE.lock();
-    let (engine, report) = match &mut *shared {
-        Some(known) => known,
-        none => {
-            let (driver, report) = probe::open()?;
-            none.insert((Engine::new(driver, 0), report))
-        }
-    };
+    /// The budget of programs is the process's, so all its contexts share one engine. A static is
+    /// never dropped, so only they own it: the last one unloads its programs and deletes their files.
+    static ENGINE: Mutex<Weak<Engine>> = Mutex::new(Weak::new());
+    let (driver, report) = probe::open()?;
     if report.is_none() {
         let advice = "it has not been probed on this system; run `milane doctor`";
         if needs_probes {
@@ -159,12 +153,11 @@ fn neural_engine(options: &mut Options, needs_probes: bool) -> Result<Opened> {
         log::warn!("the Neural Engine keeps to its safe plan, since {advice}");
     }
     options.device = Device::Ane;
-    let probed = report.as_ref().map(|report| report.capabilities.clone());
-    Ok(with_plan(
-        engine.clone(),
-        probed.unwrap_or_default(),
-        options,
-    ))
+    let mut shared = ENGINE.lock();
+    let engine = shared.upgrade().unwrap_or_else(|| Engine::new(driver, 0));
+    *shared = Arc::downgrade(&engine);
+    let probed = report.map(|report| report.capabilities);
+    Ok(with_plan(engine, probed.unwrap_or_default(), options))
 }
 
 fn simulated_neural_engine(options: &mut Options) -> Result<Opened> {
