@@ -90,11 +90,7 @@ impl Engine {
         }
         library.unload_idle(|name, heavy| heavy.contains(name));
         self.make_room(&mut library)?;
-        let blobs: Vec<_> = text
-            .weights
-            .iter()
-            .map(|(name, bytes)| Blob { name, bytes })
-            .collect();
+        let blobs = blobs(&text);
         let loaded = self.driver.load(&text.source, &blobs).map(Loaded::from);
         if blobs.iter().map(|blob| blob.bytes.len()).sum::<usize>() > HEAVY_BYTES {
             library.heavy.insert(name.clone());
@@ -150,6 +146,11 @@ impl Engine {
     pub(super) fn take_gradient_peak(&self) -> f32 {
         f32::from_bits(self.gradient_peak.swap(0, Relaxed))
     }
+}
+
+pub(super) fn blobs(text: &milane_mil::Text) -> Vec<Blob<'_>> {
+    let files = text.weights.iter();
+    files.map(|(name, bytes)| Blob { name, bytes }).collect()
 }
 
 fn write_copy(program: &milane_mil::Program, text: &milane_mil::Text, folder: &Path) -> Result<()> {

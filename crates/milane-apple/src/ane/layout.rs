@@ -1,5 +1,6 @@
 //! Where a tensor's elements lie in a surface.
 
+use super::driver::{Error, Symbol};
 use crate::Surface;
 
 /// The longest axis that every engine compiles.
@@ -73,6 +74,25 @@ impl Layout {
     pub fn bytes(self) -> usize {
         self.rows() * self.stride() * size_of::<u16>()
     }
+
+    /// Compares it with what a loaded program reports of its port `name`, if anything. The stride
+    /// of an axis of length 1 means nothing.
+    pub fn check(self, name: &str, reported: &[Symbol]) -> Result<(), Error> {
+        let symbol = reported.iter().find(|symbol| symbol.name == name);
+        let row = self.stride() * size_of::<u16>();
+        let plane = self.height * row;
+        match symbol.and_then(|symbol| symbol.strides) {
+            Some(found)
+                if (self.height > 1 && found.row != row)
+                    || (self.planes > 1 && found.plane != plane) =>
+            {
+                Err(Error::Binding(format!(
+                    "{name} has {found:?}, not rows of {row} bytes and planes of {plane}"
+                )))
+            }
+            _ => Ok(()),
+        }
+    }
 }
 
 fn is_regular(width: usize) -> bool {
@@ -118,5 +138,29 @@ mod tests {
         assert_eq!(port(&[]), [1, 1, 1, 1]);
         let padded = Layout::of(&[3, 1000]);
         assert_eq!((padded.stride(), padded.bytes()), (1024, 6144));
+    }
+
+    #[test]
+    fn only_strides_that_are_used_must_agree() {
+        let strides = Some(crate::ane::driver::Strides {
+            batch: 16384,
+            plane: 16384,
+            row: 128,
+        });
+        let reported = [Symbol {
+            name: "x".into(),
+            strides,
+        }];
+        let agrees = |planes, height, width| {
+            Layout {
+                planes,
+                height,
+                width,
+            }
+            .check("x", &reported)
+            .is_ok()
+        };
+        assert!(agrees(1, 3, 64) && agrees(1, 1, 96) && agrees(2, 128, 33));
+        assert!(!agrees(2, 3, 64) && !agrees(1, 3, 96));
     }
 }

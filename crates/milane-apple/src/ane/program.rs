@@ -8,7 +8,7 @@ use milane_mil::{Function, Op};
 use parking_lot::Mutex;
 
 use super::Capabilities;
-use super::driver::{self, Request, Symbol};
+use super::driver::{self, Request};
 use super::emit::LARGEST;
 use super::engine::Engine;
 use super::lower::{STATUS, Status, lower};
@@ -53,8 +53,11 @@ impl Program {
         let (device_flops, device_bytes) = work(&lowered.function);
         let loaded = engine.load(&lowered.function.into())?;
         let (inputs, outputs) = (Side::new(lowered.inputs)?, Side::new(lowered.outputs)?);
-        check_strides(&inputs, &loaded.interface().inputs)?;
-        check_strides(&outputs, &loaded.interface().outputs)?;
+        let interface = loaded.interface();
+        for (side, symbols) in [(&inputs, &interface.inputs), (&outputs, &interface.outputs)] {
+            side.ports()
+                .try_for_each(|port| port.layout.check(&port.name, symbols))?;
+        }
         let bound = |port: &milane_graph::Port| {
             let is_matrix =
                 matches!(port.role, Role::Weight { .. }) && graph.ty(port.value).rank() > 1;
@@ -198,29 +201,6 @@ impl milane_graph::Program for Program {
     fn counts(&self) -> Option<Counters> {
         Some(self.counts)
     }
-}
-
-/// Compares our layouts with those that the loaded program reports, where it does.
-fn check_strides(side: &Side, symbols: &[Symbol]) -> Result<(), driver::Error> {
-    for port in side.ports() {
-        let Some(strides) = symbols
-            .iter()
-            .find(|symbol| symbol.name == port.name)
-            .and_then(|symbol| symbol.strides)
-        else {
-            continue;
-        };
-        let (layout, row) = (port.layout, 2 * port.layout.stride());
-        if (layout.height > 1 && strides.row != row)
-            || (layout.planes > 1 && strides.plane != layout.height * row)
-        {
-            let name = &port.name;
-            return Err(driver::Error::Binding(format!(
-                "{name} has {strides:?}, but its rows should be {row} bytes apart"
-            )));
-        }
-    }
-    Ok(())
 }
 
 /// The FLOPs of a function's products, and the bytes of its ports and constants.

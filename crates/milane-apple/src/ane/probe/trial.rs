@@ -6,7 +6,11 @@ use milane_mil::{Builder, Function, Program as Mil, Type, Var};
 use super::Failure;
 use crate::{
     Surface,
-    ane::driver::{Blob, Driver, Program, Request, Symbol},
+    ane::{
+        driver::{Driver, Program, Request, Symbol},
+        engine::blobs,
+        layout::Layout,
+    },
 };
 
 /// `[C, H, W]` of a `[1, C, H, W]` port.
@@ -60,26 +64,24 @@ impl Array {
         }
     }
 
-    fn row_bytes(&self) -> usize {
-        (2 * self.shape[2]).next_multiple_of(Surface::ROW_ALIGN)
-    }
-
-    fn bytes(&self) -> usize {
-        self.shape[0] * self.shape[1] * self.row_bytes()
+    fn layout(&self) -> Layout {
+        let [planes, height, width] = self.shape;
+        Layout {
+            planes,
+            height,
+            width,
+        }
     }
 
     fn offset(&self, index: usize) -> usize {
-        index / self.shape[2] * self.row_bytes() + index % self.shape[2] * 2
+        2 * (index / self.shape[2] * self.layout().stride() + index % self.shape[2])
     }
 
-    fn to_surface(&self, bytes: usize) -> Result<Surface, Failure> {
-        let surface = Surface::new(bytes).map_err(|error| error.to_string())?;
+    fn write_to(&self, surface: &Surface) {
         let mut memory = surface.write();
         for (index, &value) in self.values.iter().enumerate() {
             memory[self.offset(index)..][..2].copy_from_slice(&f16::from_f32(value).to_le_bytes());
         }
-        drop(memory);
-        Ok(surface)
     }
 
     /// `tolerance` is a share of the largest finite value.
@@ -103,7 +105,8 @@ pub(super) struct Trial {
     pub(super) inputs: Vec<Array>,
     pub(super) outputs: Vec<Array>,
     pub(super) min_bytes: usize,
-    /// Whether all inputs get surfaces of one size, and all outputs likewise.
+    /// Whether all inputs get flat surfaces of one size, and all outputs likewise, as in the safe
+    /// plan. Otherwise each is an image of its own size, as a tensor is.
     pub(super) equal_sizes: bool,
     pub(super) tolerance: f32,
 }
@@ -208,27 +211,18 @@ impl Trial {
         names: impl Iterator<Item = String>,
         reported: &[Symbol],
     ) -> Result<Vec<(String, Surface)>, Failure> {
-        let largest = arrays
-            .iter()
-            .map(Array::bytes)
-            .max()
-            .filter(|_| self.equal_sizes);
+        let sizes = arrays.iter().map(|array| array.layout().bytes());
+        let largest = sizes.fold(self.min_bytes, usize::max);
         let port = |(name, array): (String, &Array)| {
-            let strides = reported
-                .iter()
-                .find(|symbol| symbol.name == name)
-                .and_then(|s| s.strides);
-            let (row, plane) = (array.row_bytes(), array.shape[1] * array.row_bytes());
-            if let Some(found) = strides.filter(|found| (found.row, found.plane) != (row, plane)) {
-                return Err(format!(
-                    "{name} has {found:?}, not rows of {row} and planes of {plane}"
-                )
-                .into());
-            }
-            Ok((
-                name,
-                array.to_surface(largest.unwrap_or(array.bytes()).max(self.min_bytes))?,
-            ))
+            let layout = array.layout();
+            layout.check(&name, reported)?;
+            let surface = match self.equal_sizes {
+                true => Surface::new(largest),
+                false => Surface::image(layout.width, layout.rows(), self.min_bytes),
+            };
+            let surface = surface.map_err(|error| error.to_string())?;
+            array.write_to(&surface);
+            Ok((name, surface))
         };
         names.zip(arrays).map(port).collect()
     }
@@ -243,12 +237,7 @@ pub(super) fn load(
     functions: Vec<Function>,
 ) -> Result<Box<dyn Program>, Failure> {
     let text = Mil::new(functions)?.to_text();
-    let blobs: Vec<_> = text
-        .weights
-        .iter()
-        .map(|(name, bytes)| Blob { name, bytes })
-        .collect();
-    Ok(driver.load(&text.source, &blobs)?)
+    Ok(driver.load(&text.source, &blobs(&text))?)
 }
 
 impl From<milane_mil::Error> for Failure {
