@@ -1,15 +1,16 @@
 //! Compares a device with the CPU, and finds the op at which they part.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::fmt;
 
 use milane_graph::NodeId;
 use serde::Serialize;
 
+use crate::copy::copy_nodes;
 use crate::partition::Arithmetic;
 use crate::{
-    Array, Builder, Context, Device, Difference, Executable, Explanation, Graph, Op, Operand,
-    Options, Precision, Result, Value,
+    Array, Builder, Context, Device, Difference, Executable, Explanation, Graph, Options,
+    Precision, Result, Value,
 };
 
 /// The relative error that passes. It keeps the cosine above 0.999.
@@ -177,38 +178,6 @@ impl Search<'_> {
                 .map(|value| (value.index().to_string(), copies[value])),
         )
     }
-}
-
-/// Copies the inputs and the first `count` nodes of a graph with no state, and gives their values.
-pub(crate) fn copy_nodes<'b>(
-    builder: &'b Builder,
-    graph: &Graph,
-    count: usize,
-) -> Result<HashMap<Value, Operand<'b>>> {
-    let mut copies = HashMap::new();
-    for port in graph.inputs() {
-        copies.insert(
-            port.value,
-            builder.input_as(&port.name, graph.ty(port.value).clone(), port.role)?,
-        );
-    }
-    for node in graph.nodes()[..count]
-        .iter()
-        .filter(|node| !matches!(node.op, Op::Input(_)))
-    {
-        let slots: Vec<_> = node
-            .slots
-            .iter()
-            .map(|slot| slot.map(|value| copies[&value]))
-            .collect();
-        copies.extend(
-            node.outputs
-                .iter()
-                .copied()
-                .zip(builder.labeled(&node.label, || builder.op(node.op.clone(), &slots))?),
-        );
-    }
-    Ok(copies)
 }
 
 impl fmt::Display for Check {

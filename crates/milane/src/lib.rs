@@ -29,6 +29,7 @@
 mod check;
 mod context;
 pub mod convert;
+mod copy;
 mod devices;
 mod difference;
 mod executable;

@@ -140,7 +140,7 @@ impl W8a8 {
 /// A graph whose outputs are the largest magnitude in each channel of `values`.
 fn observer(graph: &Graph, values: impl Iterator<Item = Value>) -> Result<Graph> {
     let builder = Builder::allowing_empty_tensors();
-    let copies = crate::check::copy_nodes(&builder, graph, graph.nodes().len())?;
+    let copies = crate::copy::copy_nodes(&builder, graph, graph.nodes().len())?;
     let range = |(index, value): (usize, Value)| {
         let x = copies[&value].cast(DataType::F32)?;
         Ok((

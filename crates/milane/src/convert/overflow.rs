@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use milane_apple::coreml::narrow::{HALF_MAX, wide_nodes};
 
-use crate::check::copy_nodes;
+use crate::copy::copy_nodes;
 use crate::{Array, Builder, Context, DataType, Error, Graph, Operand, Result, Value};
 
 /// Runs `graph` in float32, and fails if a value that will be float16 does not fit.

@@ -5,6 +5,7 @@ use std::collections::{HashMap, HashSet};
 use milane_graph::NodeId;
 
 use super::{Linker, Location};
+use crate::copy::copy_node;
 use crate::partition::place::Side;
 use crate::partition::schedule::{Ports, Slot};
 use crate::{Builder, Graph, Op, Result, Role, Update, Value};
@@ -53,17 +54,7 @@ impl Linker<'_> {
                 };
                 copies.insert(value, copy);
             }
-            let slots: Vec<_> = node
-                .slots
-                .iter()
-                .map(|slot| slot.map(|value| copies[&value]))
-                .collect();
-            copies.extend(
-                node.outputs
-                    .iter()
-                    .copied()
-                    .zip(builder.labeled(&node.label, || builder.op(node.op.clone(), &slots))?),
-            );
+            copy_node(&builder, node, &mut copies)?;
         }
         let mut outputs = Vec::new();
         for node in nodes.iter().map(|&id| &graph.nodes()[id]) {
