@@ -7,8 +7,8 @@
 use std::fmt;
 use std::sync::{Arc, LazyLock, Weak};
 
-use minijinja::value::{Object, ObjectRepr, ValueKind, ValueOrKwargs};
-use minijinja::{Environment, Error, ErrorKind, State, Value, functions};
+use minijinja::value::{Object, ObjectRepr, Rest, ValueKind, ValueOrKwargs};
+use minijinja::{Environment, Error, ErrorKind, State, Value, filters, functions};
 use minijinja_contrib::pycompat;
 
 use crate::units::Bytes;
@@ -32,13 +32,21 @@ fn secret_name() -> String {
 /// Adds what a template [with guards](super::guards) calls, and Python's methods.
 pub(super) fn install(engine: &mut Environment) {
     engine.add_filter(CHECK.as_str(), check);
+    engine.add_filter(
+        "format",
+        |state: &mut State, pattern: &Value, arguments: Rest<ValueOrKwargs>| {
+            let given: Vec<Value> = arguments.iter().map(|it| Value::clone(it)).collect();
+            check_format(pattern.as_str().unwrap_or_default(), ['%', ' '], &given)?;
+            filters::format(state, pattern, arguments)
+        },
+    );
     engine.add_function("namespace", namespace);
     engine.set_unknown_method_callback(|state, value, method, arguments| {
         if method == *CHECK {
             return check(state, value);
         }
         if let ("format", Some(pattern)) = (method, value.as_str()) {
-            check_format(pattern, arguments)?;
+            check_format(pattern, ['{', '}'], arguments)?;
         }
         pycompat::unknown_method_callback(state, value, method, arguments)
     });
@@ -51,11 +59,11 @@ fn check(state: &State, value: &Value) -> Result<Value, Error> {
     Ok(value.clone())
 }
 
-/// `str.format` pads to any width and repeats any argument, and only then pays.
-fn check_format(pattern: &str, arguments: &[Value]) -> Result<(), Error> {
+/// Formatting pads to any width and repeats any argument, and only then pays.
+fn check_format(pattern: &str, [open, close]: [char; 2], arguments: &[Value]) -> Result<(), Error> {
     let given = size(&Value::from(arguments.to_vec()), 0)?;
-    let fields = pattern.split('{').skip(1);
-    let specs = fields.filter_map(|it| it.split('}').next());
+    let fields = pattern.split(open).skip(1);
+    let specs = fields.filter_map(|it| it.split(close).next());
     let sizes = specs.map(|spec| {
         let numbers = spec.split(|it: char| !it.is_ascii_digit());
         let widths = numbers.filter_map(|it| it.parse().ok());

@@ -13,7 +13,7 @@ pub use rope::{Rope, RopeScaling};
 use crate::error::{Error, Result};
 
 /// The longest side of a matrix, the largest vocabulary and the longest context.
-const MAX_SIZE: usize = 1 << 24;
+pub(crate) const MAX_SIZE: usize = 1 << 24;
 const MAX_LAYERS: usize = 1024;
 
 /// The architectures that are one decoder with small differences.

@@ -3,6 +3,7 @@
 
 mod byte_level;
 mod decoder;
+mod limits;
 pub(crate) mod llama2c;
 mod pieces;
 mod train;
@@ -109,7 +110,9 @@ impl Tokenizer {
             None => inline.as_ref().and_then(default_template),
         };
         let json = TextReader::read_all(path, MAX_FILE_BYTES)?;
-        Self::build(json, config.into(), template).map_err(|e| Error::file(path, e))
+        limits::check(&json)
+            .and_then(|()| Self::build(json, config.into(), template))
+            .map_err(|e| Error::file(path, e))
     }
 
     fn build(json: String, config: Value, template: Option<String>) -> Result<Self> {

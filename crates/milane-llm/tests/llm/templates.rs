@@ -145,6 +145,10 @@ fn a_template_reads_no_file_and_comes_to_an_end() {
             "{{ ('{0}' * 99999).format('a' * 99999) }}",
             "limit of 64.0 MiB",
         ),
+        (
+            "{{ ('%(a)s' * 9999) | format({'a': 'a' * 99999}) }}",
+            "limit of 64.0 MiB",
+        ),
         ("{{ ['a' * 999999] * 99999 ~ '' }}", "limit of 64.0 MiB"),
         (
             "{{ raise_exception('roles must alternate') }}",
@@ -201,6 +205,7 @@ fn the_limits_change_no_text() {
             "{% set t = '{% set n.x = [1] %}' %}{{ t }}",
             "{% set n.x = [1] %}",
         ),
+        ("{{ '%s is %03d' | format('a', 7) }}", "a is 007"),
         ("{% filter upper | trim %} é {% endfilter %}", "É"),
         (
             "{% macro new() %}{% set n = namespace(x='') %}{% set n.x | upper %}a{% endset %}{{ caller(n) }}{% endmacro %}\

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use milane_llm::Tokenizer;
+use serde_json::json;
 
 use crate::fixtures::{Dir, PROSE, assert_refused};
 
@@ -88,4 +89,29 @@ fn an_id_that_the_tokenizer_lacks_decodes_to_nothing() {
     let mut ids = tokenizer.encode("the cat").unwrap();
     ids.insert(1, 253);
     assert_eq!(tokenizer.decode(&ids), "the cat");
+}
+
+#[test]
+fn a_tokenizer_that_would_take_all_memory_is_refused() {
+    let step = json!({"type": "Replace", "pattern": {"String": "a"}, "content": "aa"});
+    for (place, value, cause) in [
+        ("/model/vocab/a", json!(u32::MAX - 1), "id 4294967294"),
+        ("/added_tokens/0/id", json!(1 << 24), "id 16777216"),
+        (
+            "/normalizer",
+            json!({"type": "Sequence", "normalizers": vec![&step; 99]}),
+            "256 times",
+        ),
+        (
+            "/decoder",
+            json!({"type": "Sequence", "decoders": vec![&step; 99]}),
+            "256 times",
+        ),
+    ] {
+        let dir = Dir::with_tokenizer(None);
+        dir.edit("tokenizer.json", |it| {
+            *it.pointer_mut(place).unwrap() = value
+        });
+        assert_refused(Tokenizer::open(dir.name()), &["tokenizer.json", cause]);
+    }
 }
