@@ -54,7 +54,7 @@ impl Progress {
             }
             Event::Step(step) => self.show_step(step),
             Event::Validation(it) => self.line(it.step, &format!("validation loss {:.4}", it.loss)),
-            Event::Checkpoint { step } => self.line(*step, "saved"),
+            Event::Checkpoint { step, .. } => self.line(*step, "saved"),
             Event::Sample { .. } => {}
             Event::End { .. } => self.bar.finish_and_clear(),
         }

@@ -87,6 +87,8 @@ fn a_longer_run_continues_from_its_rate() {
         "{TRAIN} --steps 10 --lr 0.01 --out run --stop-after 6"
     ));
     shop.json("train --resume --out run --steps 30");
+    assert!(shop.series("run", "start", "setup_ms")[1] > 0.0);
+    assert!(shop.series("run", "checkpoint", "save_ms")[1] > 0.0);
     let rates = shop.series("run", "step", "lr");
     assert!(
         rates.is_sorted_by(|a, b| a > b) && rates[6] > 0.99 * rates[5],

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::path::PathBuf;
-use std::time::UNIX_EPOCH;
+use std::time::{Instant, UNIX_EPOCH};
 
 use milane::Counters;
 use serde::{Deserialize, Serialize};
@@ -24,6 +24,8 @@ pub enum Event {
     Checkpoint {
         /// Steps done.
         step: usize,
+        /// The time to write and sync the state and the weights.
+        save_ms: f64,
     },
     /// The model continued a prompt: at the end, and after each validation if that costs little.
     Sample {
@@ -58,11 +60,15 @@ impl Event {
             Self::Start(start) => start.step,
             Self::Step(Step { step, .. })
             | Self::Validation(Validation { step, .. })
-            | Self::Checkpoint { step }
+            | Self::Checkpoint { step, .. }
             | Self::Sample { step, .. }
             | Self::End { step, .. } => *step,
         }
     }
+}
+
+pub(super) fn ms_since(start: Instant) -> f64 {
+    start.elapsed().as_micros() as f64 / 1e3
 }
 
 /// Seconds since 1970.
@@ -77,6 +83,8 @@ pub struct Start {
     pub version: u32,
     /// When the process began the run, in seconds since 1970.
     pub time: Option<f64>,
+    /// The time to read the data, the model and any saved state, until the run was ready.
+    pub setup_ms: Option<f64>,
     /// Steps already done.
     pub step: usize,
     /// Steps in the whole run.

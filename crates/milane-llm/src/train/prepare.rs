@@ -2,6 +2,7 @@
 //! before anything that exists is changed.
 
 use std::path::{Path, PathBuf};
+use std::time::Instant;
 
 use milane::{Context, Device, Format, Options, Precision, Saving};
 
@@ -30,11 +31,14 @@ impl Run {
     /// Reads the model and the data, checks memory and disk, and takes the run folder.
     pub fn prepare(settings: &Settings) -> Result<Self> {
         settings.validate()?;
-        if settings.resume {
+        let began = Instant::now();
+        let mut run = if settings.resume {
             resume(settings)
         } else {
             begin(settings)
-        }
+        }?;
+        run.start.setup_ms = Some(events::ms_since(began));
+        Ok(run)
     }
 
     /// Plans and compiles the first step of a new run, with no weights and no folder.
@@ -309,6 +313,7 @@ impl Draft {
         Start {
             version: Event::VERSION,
             time: Some(events::now()),
+            setup_ms: None,
             step: self.progress.step,
             steps: self.record.schedule.steps(),
             out: out.to_string_lossy().into_owned().into(),

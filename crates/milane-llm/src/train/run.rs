@@ -8,7 +8,7 @@ use milane::Counters;
 
 use super::checkpoint::{self, Progress};
 use super::defaults::{Hyper, Kind};
-use super::events::{Event, Outcome, Start, Step, Validation};
+use super::events::{Event, Outcome, Start, Step, Validation, ms_since};
 use super::folder::{BEST, RunFolder};
 use super::record::Record;
 use super::subject::Subject;
@@ -179,7 +179,6 @@ impl Run {
         (self.progress.step, self.progress.loss) = (step, Some(gradients.loss));
         self.progress.scale = gradients.next_scale;
         let counts = crate::hardware::counts_since(self.context(), before);
-        let ms_since = |start: Instant| start.elapsed().as_micros() as f64 / 1e3;
         Ok(Some(Step {
             step,
             loss: gradients.loss,
@@ -256,10 +255,12 @@ impl Run {
             let loss = self.trainer.loss(&rows, &AtomicBool::new(false))?;
             self.require_finite("loss", loss.unwrap_or_default(), step)?;
         }
+        let began = Instant::now();
         self.folder.sync()?;
         checkpoint::save(self.folder.path(), &self.trainer.network, self.progress)?;
         self.saved_step = Some(step);
-        caller.tell(&mut self.folder, Event::Checkpoint { step })
+        let save_ms = ms_since(began);
+        caller.tell(&mut self.folder, Event::Checkpoint { step, save_ms })
     }
 
     fn require_finite(&self, what: &str, value: f64, step: usize) -> Result<()> {
