@@ -66,6 +66,7 @@ impl<'a> Cursor<'a> {
         let tile = Tile {
             taps: a.taps,
             tap_unit: a.unit,
+            span: term.kernel.span,
             ..Tile::new(a.steps, term.kernel.row_step())
         };
         let panel_bytes = b.panel_bytes(width);

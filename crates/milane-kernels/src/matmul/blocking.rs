@@ -50,14 +50,11 @@ pub(super) fn pieces(
 
 pub(super) fn run(product: &Product, pool: &Pool, mut out: MatrixMut) {
     let (m, (k, n)) = (out.rows, product.b.shape());
-    let format = match &product.b {
-        Rhs::Matrix(_) => product.precision.format(),
-        Rhs::Packed(packed) => {
-            packed.layout.check_isa();
-            packed.layout.format
-        }
+    let kernel = match &product.b {
+        Rhs::Matrix(_) => Kernel::new(product.precision.format(), product.precision),
+        Rhs::Packed(packed) => Kernel::of(&packed.layout, product.precision),
     };
-    let kernel = Kernel::new(format, product.precision);
+    let format = kernel.format;
     let pool = if work(m, k, n) < PARALLEL_WORK {
         Pool::serial()
     } else {
@@ -206,7 +203,7 @@ impl Job<'_> {
                     let Some((a, b)) = self.product.low_rank.filter(|_| depth.start == 0) else {
                         return run(None);
                     };
-                    let kernel = Kernel::new(b.layout.format, self.product.precision);
+                    let kernel = Kernel::of(&b.layout, self.product.precision);
                     Lhs::Matrix(a).with_rows(
                         pool,
                         &kernel,

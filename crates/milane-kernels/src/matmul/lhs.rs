@@ -139,7 +139,7 @@ impl Lhs<'_> {
     pub(super) fn depth_grain(&self, kernel: &Kernel) -> usize {
         match self {
             Self::Patches(patches) if patches.taps.len() > 1 && self.suits(kernel) => patches.run,
-            _ => 64,
+            _ => integer::BLOCK * kernel.span,
         }
     }
 
@@ -220,7 +220,9 @@ impl Lhs<'_> {
                 RowType::F32 => Word::F32,
                 RowType::RoundedF32 => Word::RoundedF32,
                 RowType::Bf16 => Word::PairInRow,
-                RowType::Int8 => return integer::write_rows(block, damping, out, stride),
+                RowType::Int8 => {
+                    return integer::write_rows(block, kernel.span, damping, out, stride);
+                }
             };
             // An odd depth is padded with a zero by the vector that holds its last value.
             // SAFETY: `out` has the block's rows.

@@ -74,7 +74,7 @@ impl<'a> From<Packed<'a>> for Rhs<'a> {
 }
 
 impl Rhs<'_> {
-    /// A rectangle of it that starts at multiples of 64.
+    /// A rectangle of it that starts at a multiple of 256 rows, and of 64 columns.
     pub fn block(self, rows: Range<usize>, columns: Range<usize>) -> Self {
         match self {
             Self::Matrix(matrix) => matrix.block(rows, columns).into(),

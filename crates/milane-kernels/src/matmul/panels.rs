@@ -21,7 +21,8 @@ pub enum Format {
     F32,
     /// Rounded to bf16.
     Bf16,
-    /// In 8 bits, with a scale for each 64 along the depth. Products round `a` in the same way.
+    /// In 8 bits, with a scale for each 64 along the depth, or 256 in a weight that is trained
+    /// through. Products round `a` in the same way.
     Int8,
     /// In 4 bits, with a scale for each 64 along the depth. Products round `a` to 8 bits.
     Int4,
@@ -57,6 +58,8 @@ pub struct Panels {
     lanes: usize,
     /// The columns of a full panel.
     pub(super) width: usize,
+    /// The steps that share their scales, in integers.
+    pub(super) span: usize,
 }
 
 impl Panels {
@@ -79,7 +82,22 @@ impl Panels {
             columns,
             lanes,
             width,
+            span: 1,
         }
+    }
+
+    /// The same for a weight that is trained through: 8-bit blocks share scales, for speed.
+    pub(super) fn for_training(self) -> Self {
+        let is_bytes = self.format == Format::Int8;
+        Self {
+            span: if is_bytes { integer::LONG_SPAN } else { 1 },
+            ..self
+        }
+    }
+
+    /// The rows that are rounded together.
+    pub(super) fn height(&self) -> usize {
+        self.format.step() * self.span
     }
 
     /// One panel of all the columns, which Accelerate can read too.
@@ -139,7 +157,7 @@ impl Panels {
                 },
             );
         } else {
-            let height = self.format.step().max(32);
+            let height = self.height().max(32);
             let grain = (PARALLEL_VALUES / self.columns.max(1)).max(1);
             pool.for_ranges(self.depth, grain.next_multiple_of(height), |rows| {
                 for row in rows.clone().step_by(height) {
@@ -164,7 +182,7 @@ impl Panels {
         }
     }
 
-    /// Packs the rectangle whose corner is at (`row`, `column`). Its edges fall between steps and
+    /// Packs the rectangle whose corner is at (`row`, `column`). Its edges fall between spans and
     /// between vectors, or are the matrix's own.
     ///
     /// # Safety
@@ -178,7 +196,7 @@ impl Panels {
     ) {
         self.check_isa();
         assert!(row + block.rows <= self.depth && column + block.columns <= self.columns);
-        assert!(row.is_multiple_of(self.format.step()) && column.is_multiple_of(self.lanes));
+        assert!(row.is_multiple_of(self.height()) && column.is_multiple_of(self.lanes));
         // SAFETY: it is written only before the blocks are.
         let damping = damping_from(unsafe { out.view(self.damping_bytes()) }, row);
         let mut done = 0;
@@ -197,9 +215,9 @@ impl Panels {
                 match self.format {
                     Format::F32 => words::write(part, Word::F32, start.cast(), width),
                     Format::Bf16 => words::write(part, Word::PairInColumn, start.cast(), width),
-                    format => integer::write_columns(
+                    _ => integer::write_columns(
                         part,
-                        format,
+                        self,
                         damping,
                         start.sub(4 * first),
                         first,
@@ -258,14 +276,13 @@ pub struct Packed<'a> {
 }
 
 impl Packed<'_> {
-    /// A rectangle whose first row is a multiple of the format's step, and whose first column is
-    /// a multiple of a tile's width; multiples of 64 are always both.
+    /// A rectangle whose first row begins a span, and whose first column begins a tile.
+    /// Multiples of 256 and of 64 always do.
     pub fn block(self, rows: Range<usize>, columns: Range<usize>) -> Self {
         assert!(rows.end <= self.depth && columns.end <= self.columns);
         let width = tile::lanes_and_columns(Isa::current()).1;
         assert!(
-            rows.start.is_multiple_of(self.layout.format.step())
-                && columns.start.is_multiple_of(width)
+            rows.start.is_multiple_of(self.layout.height()) && columns.start.is_multiple_of(width)
         );
         Self {
             first_row: self.first_row + rows.start,

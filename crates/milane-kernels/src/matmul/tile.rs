@@ -6,7 +6,7 @@
 use std::{ptr, slice};
 
 use super::{
-    Format, Precision,
+    Format, Panels, Precision,
     fetch::{Fetch, Lines},
     integer,
 };
@@ -39,6 +39,8 @@ pub(super) struct Tile<'a> {
     pub taps: &'a [u32],
     pub tap_unit: usize,
     pub steps: usize,
+    /// The steps that share their scales, in integers.
+    pub span: usize,
     /// The bytes from one step of a row of `a` to the next; not 0.
     pub a_step: usize,
     pub b: *const u8,
@@ -76,6 +78,7 @@ impl Tile<'_> {
             taps: &[0],
             tap_unit: 0,
             steps,
+            span: 1,
             a_step,
             b: near,
             b_step: 0,
@@ -123,6 +126,8 @@ pub(super) enum RowType {
 pub(super) struct Kernel {
     pub row_type: RowType,
     pub format: Format,
+    /// The steps that share their scales, in integers.
+    pub span: usize,
     /// Safe to call when the tile's pointers are valid for its sizes.
     pub run: unsafe fn(&Tile),
 }
@@ -144,7 +149,17 @@ impl Kernel {
         Self {
             row_type,
             format,
+            span: 1,
             run,
+        }
+    }
+
+    /// The kernel for `b` in this layout.
+    pub fn of(layout: &Panels, precision: Precision) -> Self {
+        layout.check_isa();
+        Self {
+            span: layout.span,
+            ..Self::new(layout.format, precision)
         }
     }
 

@@ -16,13 +16,13 @@ pub struct WeightLayout {
 }
 
 impl WeightLayout {
-    /// Blocks that are staged together start at multiples of this.
-    const GRAIN: usize = tile::MAX_COLUMNS;
-
     /// The layout for the current instruction set.
     pub fn new(format: Format, rows: usize, columns: usize, transposed_too: bool) -> Self {
-        let forward = Panels::new(format, columns, rows);
-        let backward = transposed_too.then(|| Panels::new(format, rows, columns));
+        let mut forward = Panels::new(format, columns, rows);
+        let backward = transposed_too.then(|| Panels::new(format, rows, columns).for_training());
+        if transposed_too {
+            forward = forward.for_training();
+        }
         Self {
             rows,
             columns,
@@ -113,9 +113,10 @@ impl WeightLayout {
     /// Calls `body` in parallel on the rows and columns of blocks that [`Staging::write`] takes.
     /// They are whole rows, unless the threads need more of them.
     pub(crate) fn for_blocks(&self, pool: &Pool, body: impl Fn(Range<usize>, Range<usize>) + Sync) {
+        let grain = self.forward.height().max(tile::MAX_COLUMNS);
         let height = (PARALLEL_VALUES / self.columns.max(1))
             .max(1)
-            .next_multiple_of(Self::GRAIN);
+            .next_multiple_of(grain);
         let strips = self.rows.div_ceil(height);
         let parts = (TASKS_PER_THREAD * pool.threads())
             .div_ceil(strips.max(1))
@@ -124,7 +125,7 @@ impl WeightLayout {
             .columns
             .div_ceil(parts.max(1))
             .max(1)
-            .next_multiple_of(Self::GRAIN);
+            .next_multiple_of(grain);
         let parts = self.columns.div_ceil(width);
         pool.run(strips * parts, |task| {
             let (top, left) = (task / parts * height, task % parts * width);

@@ -52,12 +52,23 @@ fn range<V: Vector>(block: &[V; BLOCK]) -> (V, V) {
     (least, greatest)
 }
 
-/// A turned block in 8 bits: its words of signed bytes, its scale, which bf16 holds, and its sum.
+/// The scale of a span of turned blocks in 8 bits, which bf16 holds.
 #[inline(always)]
-pub(super) fn to_bytes<V: Vector>(block: &[V; BLOCK]) -> ([V; WORDS], V, V) {
-    let (least, greatest) = range(block);
+pub(super) fn byte_scale<V: Vector>(span: &[[V; BLOCK]]) -> V {
+    let mut peak = V::zero();
+    for block in span {
+        let (least, greatest) = range(block);
+        let size = greatest.max(-least);
+        // A maximum alone would drop the NaN of an earlier block.
+        peak = peak.mul_add(V::zero(), peak.max(size));
+    }
     // The margin keeps the largest value at 127 when the scale is rounded down.
-    let scale = (greatest.max(-least) * V::splat(1.0 / 126.9)).round_to_bf16();
+    (peak * V::splat(1.0 / 126.9)).round_to_bf16()
+}
+
+/// A turned block in 8 bits: its words of signed bytes, and their sum.
+#[inline(always)]
+pub(super) fn to_bytes<V: Vector>(block: &[V; BLOCK], scale: V) -> ([V; WORDS], V) {
     let inverse = V::splat(1.0) / scale.max(V::splat(f32::MIN_POSITIVE));
     let (mut words, mut sum) = ([V::zero(); WORDS], V::zero());
     for (index, word) in words.iter_mut().enumerate() {
@@ -69,11 +80,7 @@ pub(super) fn to_bytes<V: Vector>(block: &[V; BLOCK]) -> ([V; WORDS], V, V) {
     }
     // The sum counts the rounder's bits 64 times.
     let rounders = ROUNDER.to_bits().wrapping_mul(BLOCK as u32);
-    (
-        words,
-        scale,
-        sum.add_bits(V::splat_bits(rounders.wrapping_neg())),
-    )
+    (words, sum.add_bits(V::splat_bits(rounders.wrapping_neg())))
 }
 
 /// The position, from -8 to 7, of the level nearest to `127 x`.

@@ -1,18 +1,20 @@
 //! Rounds the columns of `b`, and reads them back.
 
+use std::{mem::MaybeUninit, slice};
+
 use half::bf16;
 
 use super::{
-    BIAS, BLOCK, LEVELS, WORDS,
-    block::{SIGNS, hadamard, to_bytes, to_nibbles},
+    BIAS, BLOCK, LEVELS, LONG_SPAN, WORDS,
+    block::{SIGNS, byte_scale, hadamard, to_bytes, to_nibbles},
 };
 use crate::{
     Matrix,
     matmul::{
-        Format,
+        Format, Panels,
         words::{self, Word},
     },
-    simd::{MAX_LANES, Vector, dispatch},
+    simd::{Vector, dispatch},
     with_scratch,
 };
 
@@ -72,72 +74,79 @@ impl Matrix<'_> {
 /// Those columns of those steps, in whole vectors, must be writable and nobody else's.
 pub(in crate::matmul) unsafe fn write_columns(
     source: Matrix,
-    format: Format,
+    layout: &Panels,
     damping: &[f32],
     out: *mut u8,
     first: usize,
     width: usize,
 ) {
-    for (step, top) in (0..source.rows).step_by(BLOCK).enumerate() {
-        let rows = top..source.rows.min(top + BLOCK);
-        let mut factors = SIGNS;
-        for (factor, damping) in factors.iter_mut().zip(damping.iter().skip(top)) {
-            *factor /= 1.0 - damping;
-        }
-        let out = out.wrapping_add(step * width * format.step_bytes());
-        let (words, scales) = (
-            out.cast::<f32>(),
-            out.wrapping_add(width * (format.step_bytes() - 2))
-                .cast::<bf16>(),
-        );
-        dispatch!(V => {
-            let mut block = [V::zero(); BLOCK];
+    let (format, height) = (layout.format, layout.span * BLOCK);
+    let step_bytes = width * format.step_bytes();
+    dispatch!(V => {
+        let mut blocks = MaybeUninit::<[[V; BLOCK]; LONG_SPAN]>::uninit();
+        for top in (0..source.rows).step_by(height) {
+            let rows = top..source.rows.min(top + height);
             for left in (0..source.columns).step_by(V::LANES) {
                 let part = source.block(rows.clone(), left..source.columns.min(left + V::LANES));
-                block[rows.len()..].fill(V::zero());
-                // SAFETY: `block` is 64 rows of one vector, and the caller vouches for `out`.
+                let (start, count) = (blocks.as_mut_ptr().cast::<V>(), rows.len().div_ceil(BLOCK));
+                // SAFETY: `blocks` has a vector for each row of a span, and the first `count` are
+                // written whole. The caller vouches for `out`.
                 unsafe {
-                    words::write(part, Word::F32, block.as_mut_ptr().cast(), V::LANES);
-                    write_block(&mut block, &factors, format, words.add(first + left), width, scales.add(first + left));
+                    words::write(part, Word::F32, start.cast(), V::LANES);
+                    start.add(rows.len()).write_bytes(0, count * BLOCK - rows.len());
+                    let span = slice::from_raw_parts_mut(start.cast::<[V; BLOCK]>(), count);
+                    turn(span, damping.get(top..).unwrap_or(&[]));
+                    write_span(span, format, out.add(top / BLOCK * step_bytes), first + left, width);
                 }
             }
-        });
+        }
+    });
+}
+
+/// Turns each block, after enlarging its rows to make up for their `damping`.
+#[inline(always)]
+fn turn<V: Vector>(span: &mut [[V; BLOCK]], damping: &[f32]) {
+    for (x, damping) in span.as_flattened_mut().iter_mut().zip(damping) {
+        *x = *x * V::splat(1.0 / (1.0 - damping));
+    }
+    for block in span {
+        for (x, sign) in block.iter_mut().zip(SIGNS) {
+            *x = *x * V::splat(sign);
+        }
+        hadamard(block);
     }
 }
 
+/// Rounds turned blocks into a vector of columns from `column` on, in steps of `width` at `out`.
 #[inline(always)]
-unsafe fn write_block<V: Vector>(
-    block: &mut [V; BLOCK],
-    factors: &[f32; BLOCK],
+unsafe fn write_span<V: Vector>(
+    span: &[[V; BLOCK]],
     format: Format,
-    out: *mut f32,
+    out: *mut u8,
+    column: usize,
     width: usize,
-    scales: *mut bf16,
 ) {
-    for (x, &factor) in block.iter_mut().zip(factors) {
-        *x = *x * V::splat(factor);
-    }
-    hadamard(block);
-    let mut halves = [bf16::ZERO; MAX_LANES];
-    // SAFETY: the caller vouches for a vector of each word, and of scales.
-    unsafe {
-        if format == Format::Int4 {
-            let (words, scale) = to_nibbles(block);
-            scale.store_bf16(&mut halves);
-            for (index, word) in words.into_iter().enumerate() {
-                word.write(out.add(index * width));
+    let mut scale = byte_scale(if format == Format::Int8 { span } else { &[] });
+    for (index, block) in span.iter().enumerate() {
+        // SAFETY: the caller vouches for a vector of each word, and of scales, in each step.
+        unsafe {
+            let step = out.add(index * width * format.step_bytes());
+            let first = step.cast::<f32>().add(column);
+            if format == Format::Int4 {
+                let words;
+                (words, scale) = to_nibbles(block);
+                for (index, word) in words.into_iter().enumerate() {
+                    word.write(first.add(index * width));
+                }
+            } else {
+                for (index, word) in to_bytes(block, scale).0.into_iter().enumerate() {
+                    word.xor(V::splat_bits(u32::from_ne_bytes([BIAS; 4])))
+                        .write(first.add(index * width));
+                }
             }
-        } else {
-            let (words, scale, _) = to_bytes(block);
-            scale.store_upper_halves(&mut halves);
-            for (index, word) in words.into_iter().enumerate() {
-                word.xor(V::splat_bits(u32::from_ne_bytes([BIAS; 4])))
-                    .write(out.add(index * width));
-            }
+            let scales = step.add(width * (format.step_bytes() - 2)).cast::<bf16>();
+            scale.store_bf16(slice::from_raw_parts_mut(scales.add(column), V::LANES));
         }
-        scales
-            .cast::<u8>()
-            .copy_from_nonoverlapping(halves.as_ptr().cast(), 2 * V::LANES);
     }
 }
 

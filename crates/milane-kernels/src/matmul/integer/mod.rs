@@ -5,6 +5,9 @@
 //! their products as they were, and spreads an outlier over its block (as in QuaRot, Ashkboos et
 //! al., 2024), so one scale serves 64 values with less error than it would serve 32 without.
 //!
+//! A *span* of consecutive blocks shares its scales, and is summed in integers as a whole. Weights
+//! for inference have spans of one block. Those for training have longer ones, which are faster.
+//!
 //! Word `j` of a block holds the turned values `j`, `j + 16`, `j + 32` and `j + 48`. In 4 bits, words
 //! `j` and `j + 8` are the low and the high halves of the same bytes. A panel's step is its
 //! columns' words, one word after another, and then their scales in bf16.
@@ -21,9 +24,11 @@ pub(super) use tile::kernel;
 
 /// The depth of a step.
 pub(super) const BLOCK: usize = 64;
+/// The blocks in a long span. Scaling its sums takes a twentieth of the time, and not a fifth.
+pub(super) const LONG_SPAN: usize = 4;
 /// The words that a block takes in 8 bits.
 const WORDS: usize = BLOCK / 4;
-/// A row's step: its words, its scale, and what cancels the bias of unsigned weights.
+/// A row's step: its words, its scale, and what cancels the bias of its span's unsigned weights.
 pub(super) const ROW_WORDS: usize = WORDS + 2;
 
 /// Is added to each stored byte of `b`, since x86 multiplies unsigned bytes by signed ones.

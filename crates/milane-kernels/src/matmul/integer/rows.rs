@@ -1,19 +1,20 @@
 //! Rounds the rows of `a`.
 
 use super::{
-    BIAS, BLOCK, ROW_WORDS, WORDS,
-    block::{SIGNS, hadamard, to_bytes},
+    BIAS, BLOCK, LONG_SPAN, ROW_WORDS, WORDS,
+    block::{SIGNS, byte_scale, hadamard, to_bytes},
 };
 use crate::{
     Floats, Matrix,
     matmul::words::{self, Word},
-    simd::{MAX_LANES, Vector, dispatch},
+    simd::{self, MAX_LANES, Vector, dispatch},
     with_scratch,
 };
 
-/// Writes each row of `source` as its steps, in rows of `stride` words. `damping` is that of `b`.
+/// Writes each row of `source` as its steps, in rows of `stride` words. `span` and `damping` are `b`'s.
 pub(in crate::matmul) fn write_rows(
     source: Matrix,
+    span: usize,
     damping: &[f32],
     out: &mut [f32],
     stride: usize,
@@ -26,73 +27,129 @@ pub(in crate::matmul) fn write_rows(
             unsafe { words::write(source, Word::F32, copy.as_mut_ptr(), line) };
             write_rows(
                 Matrix::strided((&*copy).into(), rows, columns, line),
+                span,
                 damping,
                 out,
                 stride,
             );
         });
     }
-    dispatch!(V => write_blocks::<V>(&source, damping, out, stride));
+    dispatch!(V => match span {
+        LONG_SPAN => write_spans::<V, LONG_SPAN>(&source, damping, out, stride),
+        _ => write_spans::<V, 1>(&source, damping, out, stride),
+    });
 }
 
-/// Lanes take blocks in the order of memory, so that one row fills them as well as many do.
+/// Each lane takes a span. Short of rows, lanes take the later spans of the same rows, so that one
+/// row fills them as well as many do.
 #[inline(always)]
-fn write_blocks<V: Vector>(source: &Matrix, damping: &[f32], out: &mut [f32], stride: usize) {
+fn write_spans<V: Vector, const SPAN: usize>(
+    source: &Matrix,
+    damping: &[f32],
+    out: &mut [f32],
+    stride: usize,
+) {
     let steps = source.columns.div_ceil(BLOCK);
-    let (mut row, mut step) = (0, 0);
-    let (mut block, mut starts) = ([V::zero(); BLOCK], [0; MAX_LANES]);
-    while row < source.rows && steps > 0 {
-        let mut count = 0;
-        while count < V::LANES && row < source.rows {
-            let (line, first) = (source.line(row), step * BLOCK);
-            let damping = damping
-                .get(first..)
-                .and_then(<[f32]>::first_chunk)
-                .unwrap_or(&[0.0; BLOCK]);
-            // The first two arms compile to loads with no tests between them.
-            match line.slice(first..line.len().min(first + BLOCK)) {
-                values @ Floats::F32(whole) if whole.len() == BLOCK => {
-                    load(values, damping, &mut block, count)
-                }
-                values @ Floats::Bf16(whole) if whole.len() == BLOCK => {
-                    load(values, damping, &mut block, count)
-                }
-                values => load(values, damping, &mut block, count),
+    let mut blocks = [[V::zero(); BLOCK]; SPAN];
+    // Each lane's row, and its first step.
+    let mut places = [(0, 0); MAX_LANES];
+    for top in (0..source.rows).step_by(V::LANES) {
+        let bottom = source.rows.min(top + V::LANES);
+        let (mut row, mut step) = (top, 0);
+        while step < steps {
+            let (blocks, mut count) = (&mut blocks[..SPAN.min(steps - step)], 0);
+            while count < V::LANES && step < steps {
+                places[count] = (row, step);
+                load_span(source, row, step * BLOCK, damping, blocks, count);
+                count += 1;
+                (row, step) = if row + 1 < bottom {
+                    (row + 1, step)
+                } else {
+                    (top, step + SPAN)
+                };
             }
-            starts[count] = row * stride + step * ROW_WORDS;
-            count += 1;
-            (row, step) = if step + 1 < steps {
-                (row, step + 1)
-            } else {
-                (row + 1, 0)
-            };
+            round_spans(blocks, &places[..count], steps, out, stride);
         }
-        transpose_squares(&mut block);
-        hadamard(&mut block);
-        let (mut words, scale, sum) = to_bytes(&block);
+    }
+}
+
+/// Turns and rounds the loaded spans, and writes each to its place in rows of `steps`.
+#[inline(always)]
+fn round_spans<V: Vector>(
+    blocks: &mut [[V; BLOCK]],
+    places: &[(usize, usize)],
+    steps: usize,
+    out: &mut [f32],
+    stride: usize,
+) {
+    for block in &mut *blocks {
+        transpose_squares(block);
+        hadamard(block);
+    }
+    let (scale, mut total) = (byte_scale(blocks), V::zero());
+    let (mut scales, mut totals) = ([0.0; MAX_LANES], [0.0; MAX_LANES]);
+    scale.store(&mut scales);
+    // The kernel reads the total from a span's first step, which is thus written last.
+    for (index, block) in blocks.iter().enumerate().rev() {
+        let (mut words, sum) = to_bytes(block, scale);
         transpose_squares(&mut words);
-        let (mut scales, mut sums) = ([0.0; MAX_LANES], [0.0; MAX_LANES]);
-        scale.store(&mut scales);
-        sum.store(&mut sums);
-        for lane in 0..count {
-            let out = &mut out[starts[lane]..][..ROW_WORDS];
+        total = total.add_bits(sum);
+        total.store(&mut totals);
+        for (lane, &(row, first)) in places.iter().enumerate() {
+            if first + index >= steps {
+                break;
+            }
+            let out = &mut out[row * stride + (first + index) * ROW_WORDS..][..ROW_WORDS];
             for at in (0..WORDS).step_by(V::LANES) {
                 words[at + lane].store(&mut out[at..]);
             }
-            out[WORDS] = scales[lane];
-            out[WORDS + 1] = f32::from_bits(
-                sums[lane]
-                    .to_bits()
-                    .wrapping_mul(BIAS.into())
-                    .wrapping_neg(),
-            );
+            let bias = totals[lane].to_bits().wrapping_mul(BIAS.into());
+            (out[WORDS], out[WORDS + 1]) = (scales[lane], f32::from_bits(bias.wrapping_neg()));
+        }
+    }
+}
+
+/// Loads the blocks of a row from column `first` on. Those past its end are zeros.
+#[inline(always)]
+fn load_span<V: Vector>(
+    source: &Matrix,
+    row: usize,
+    first: usize,
+    damping: &[f32],
+    blocks: &mut [[V; BLOCK]],
+    lane: usize,
+) {
+    let (line, ahead) = (source.line(row), V::LANES * source.stride);
+    for (block, first) in blocks.iter_mut().zip((first..).step_by(BLOCK)) {
+        let damping = damping
+            .get(first..)
+            .and_then(<[f32]>::first_chunk)
+            .unwrap_or(&[0.0; BLOCK]);
+        // The first two arms compile to loads with no tests between them.
+        match line.slice(line.len().min(first)..line.len().min(first + BLOCK)) {
+            values @ Floats::F32(whole) if whole.len() == BLOCK => {
+                load(values, ahead, damping, block, lane)
+            }
+            values @ Floats::Bf16(whole) if whole.len() == BLOCK => {
+                load(values, ahead, damping, block, lane)
+            }
+            values => load(values, ahead, damping, block, lane),
         }
     }
 }
 
 /// Puts one block where transposing takes it to `lane`.
 #[inline(always)]
-fn load<V: Vector>(values: Floats, damping: &[f32; BLOCK], block: &mut [V; BLOCK], lane: usize) {
+fn load<V: Vector>(
+    values: Floats,
+    ahead: usize,
+    damping: &[f32; BLOCK],
+    block: &mut [V; BLOCK],
+    lane: usize,
+) {
+    // The rows that the lanes take next are asked for meanwhile.
+    let (start, size) = values.raw();
+    simd::prefetch_bytes(start.wrapping_add(ahead * size), BLOCK * size);
     for square in 0..BLOCK / V::LANES {
         let at = square * V::LANES;
         let x = values.load::<V>(at) * V::load(&SIGNS[at..]);

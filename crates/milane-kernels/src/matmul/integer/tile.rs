@@ -1,4 +1,4 @@
-//! The micro-kernel: each block is summed exactly in integers, and then scaled into f32.
+//! The micro-kernel: each span is summed exactly in integers, and then scaled into f32.
 
 use std::marker::PhantomData;
 
@@ -103,41 +103,51 @@ impl<V: Vector, D: Dot<V = V>, const PARTS: usize> Multiply<V> for Blocks<D, PAR
                 tile.a[0].cast::<f32>(),
                 tile.a[R.min(2) - 1].offset_from_unsigned(tile.a[0]) / 4,
             );
-            for step in 0..tile.steps {
-                if R > FEW_ROWS && tile.fetch.period > 0 {
-                    tile.fetch.ask::<V, N>(step, step * tile.a_step);
-                }
+            let mut step = 0;
+            while step < tile.steps {
                 let mut sums = [[V::zero(); N]; R];
                 if D::BIAS != 0 {
                     for r in 0..R {
                         sums[r] = [V::splat(*a.add(r * stride + WORDS + 1)); N];
                     }
                 }
-                for part in 0..PARTS {
-                    for word in 0..words {
-                        let b = b.add(word * N * V::LANES);
-                        if R > FEW_ROWS {
-                            simd::prefetch::<false>(ahead);
-                            ahead = ahead.wrapping_add(ahead_step);
-                        } else if part == 0 {
-                            simd::prefetch_stream(b.cast(), 4 * N * V::LANES);
-                        }
-                        let mut columns = [V::zero(); N];
-                        for n in 0..N {
-                            columns[n] = Self::part(V::read(b.add(n * V::LANES)), part);
-                        }
-                        for r in 0..R {
-                            let a = V::splat(*a.add(r * stride));
-                            for n in 0..N {
-                                sums[r][n] = D::accumulate(sums[r][n], a, columns[n]);
-                            }
-                        }
-                        a = a.add(1);
+                let end = tile.steps.min(step + tile.span);
+                loop {
+                    if R > FEW_ROWS && tile.fetch.period > 0 {
+                        tile.fetch.ask::<V, N>(step, step * tile.a_step);
                     }
-                }
-                b = b.add(WORDS / PARTS * N * V::LANES);
-                if R <= FEW_ROWS {
-                    simd::prefetch_stream(b.cast(), 2 * N * V::LANES);
+                    for part in 0..PARTS {
+                        for word in 0..words {
+                            let b = b.add(word * N * V::LANES);
+                            if R > FEW_ROWS {
+                                simd::prefetch::<false>(ahead);
+                                ahead = ahead.wrapping_add(ahead_step);
+                            } else if part == 0 {
+                                simd::prefetch_stream(b.cast(), 4 * N * V::LANES);
+                            }
+                            let mut columns = [V::zero(); N];
+                            for n in 0..N {
+                                columns[n] = Self::part(V::read(b.add(n * V::LANES)), part);
+                            }
+                            for r in 0..R {
+                                let a = V::splat(*a.add(r * stride));
+                                for n in 0..N {
+                                    sums[r][n] = D::accumulate(sums[r][n], a, columns[n]);
+                                }
+                            }
+                            a = a.add(1);
+                        }
+                    }
+                    b = b.add(WORDS / PARTS * N * V::LANES);
+                    if R <= FEW_ROWS {
+                        simd::prefetch_stream(b.cast(), 2 * N * V::LANES);
+                    }
+                    step += 1;
+                    if step == end {
+                        break;
+                    }
+                    // Each step repeats its span's scales.
+                    (a, b) = (a.add(ROW_WORDS - WORDS), b.add(N * V::LANES / 2));
                 }
                 let mut scales = [V::splat(tile.scale); N];
                 for n in 0..N {
