@@ -1,6 +1,8 @@
 //! Immutable tensors in host memory.
 
 use std::fmt;
+use std::hash::{Hash, Hasher};
+use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use half::{bf16, f16};
@@ -8,12 +10,31 @@ use half::{bf16, f16};
 use crate::error::require;
 use crate::{DataType, Element, Number, Result, Type};
 
+/// Misaligned data up to this size is copied at once.
+const SMALL_BYTES: usize = 1 << 14;
+
 /// A dense, row-major tensor in host memory. Cloning shares the data.
-#[derive(Clone, PartialEq, Eq, Hash)]
+#[derive(Clone)]
 pub struct Array {
     ty: Type,
-    /// Always aligned for the element type.
-    bytes: Bytes,
+    given: Bytes,
+    /// Stands in for misaligned bytes once they are asked for. ONNX files leave most weights so, and
+    /// a backend that packs them never needs this copy.
+    aligned: Option<Arc<OnceLock<Bytes>>>,
+}
+
+impl PartialEq for Array {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.ty, &self.given) == (&other.ty, &other.given)
+    }
+}
+
+impl Eq for Array {}
+
+impl Hash for Array {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (&self.ty, &self.given).hash(state);
+    }
 }
 
 struct Elements<T>(Vec<T>);
@@ -24,23 +45,9 @@ impl<T: Element> AsRef<[u8]> for Elements<T> {
     }
 }
 
-/// ONNX files leave most weights misaligned. Faulting a large copy in by small pages would take
-/// longer than the rest of loading.
-fn aligned_copy(bytes: &[u8]) -> Result<Bytes> {
-    const HUGE_PAGE: usize = 2 << 20;
-    let len = bytes.len();
-    if len < HUGE_PAGE {
-        let words = bytemuck::pod_collect_to_vec::<u8, u64>(bytes);
-        return Ok(Bytes::from_owner(Elements(words)).slice(..len));
-    }
-    let map = memmap2::MmapMut::map_anon(len + HUGE_PAGE);
-    let mut map = map.map_err(|_| crate::Error::OutOfMemory { bytes: len })?;
-    let start = map.as_ptr().align_offset(HUGE_PAGE);
-    // Only a hint: without it, the copy is the same and slower.
-    #[cfg(target_os = "linux")]
-    let _ = map.advise_range(memmap2::Advice::HugePage, start, len - len % HUGE_PAGE);
-    map[start..][..len].copy_from_slice(bytes);
-    Ok(Bytes::from_owner(map).slice(start..start + len))
+fn aligned_copy(bytes: &[u8]) -> Bytes {
+    let words = bytemuck::pod_collect_to_vec::<u8, u64>(bytes);
+    Bytes::from_owner(Elements(words)).slice(..bytes.len())
 }
 
 impl Array {
@@ -52,7 +59,7 @@ impl Array {
         )
     }
 
-    /// Takes little-endian bytes, such as part of a mapped file. Only misaligned ones are copied.
+    /// Takes little-endian bytes, such as part of a mapped file. They need not be aligned.
     pub fn from_bytes(ty: Type, bytes: impl Into<Bytes>) -> Result<Self> {
         let mut bytes: Bytes = bytes.into();
         ty.validate()?;
@@ -63,10 +70,19 @@ impl Array {
             ty.bytes(),
             bytes.len()
         );
+        let mut aligned = None;
         if !bytes.as_ptr().addr().is_multiple_of(ty.dtype.bytes(1)) {
-            bytes = aligned_copy(&bytes)?;
+            if bytes.len() <= SMALL_BYTES {
+                bytes = aligned_copy(&bytes);
+            } else {
+                aligned = Some(Arc::default());
+            }
         }
-        Ok(Self { ty, bytes })
+        Ok(Self {
+            ty,
+            given: bytes,
+            aligned,
+        })
     }
 
     /// A new array, whose zeroed and aligned bytes `fill` writes.
@@ -95,9 +111,17 @@ impl Array {
         self.ty.dtype
     }
 
-    /// The little-endian bytes.
+    /// The little-endian bytes, aligned for the element type.
     pub fn bytes(&self) -> &Bytes {
-        &self.bytes
+        match &self.aligned {
+            Some(copy) => copy.get_or_init(|| aligned_copy(&self.given)),
+            None => &self.given,
+        }
+    }
+
+    /// The same bytes wherever they lie, which never costs a copy.
+    pub fn unaligned_bytes(&self) -> &Bytes {
+        &self.given
     }
 
     /// The elements, if they are of type `T`.
@@ -108,10 +132,10 @@ impl Array {
             self.ty,
             T::DTYPE
         );
-        Ok(if self.bytes.is_empty() {
+        Ok(if self.given.is_empty() {
             &[]
         } else {
-            bytemuck::cast_slice(&self.bytes)
+            bytemuck::cast_slice(self.bytes())
         })
     }
 
@@ -123,7 +147,8 @@ impl Array {
             "cannot reshape {} to {shape:?}",
             self.ty
         );
-        Self::from_bytes(ty, self.bytes.clone())
+        ty.validate()?;
+        Ok(Self { ty, ..self.clone() })
     }
 
     /// Each element, exactly. For small arrays: bulk conversion belongs to the kernels.
@@ -133,9 +158,9 @@ impl Array {
 
     fn number(&self, index: usize) -> Number {
         fn at<T: Element>(bytes: &[u8], index: usize) -> T {
-            bytemuck::cast_slice(bytes)[index]
+            bytemuck::pod_read_unaligned(&bytes[index * size_of::<T>()..][..size_of::<T>()])
         }
-        let bytes = &self.bytes[..];
+        let bytes = &self.given[..];
         let high_nibble = || bytes[index / 2] << (4 * (1 - index % 2));
         match self.dtype() {
             DataType::F32 => at::<f32>(bytes, index).into(),

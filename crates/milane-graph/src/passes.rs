@@ -209,7 +209,7 @@ fn is_zeros(graph: &Graph, value: Value) -> bool {
     };
     slots[0]
         .and_then(|scalar| graph.constant(scalar))
-        .is_some_and(|data| data.bytes().iter().all(|&byte| byte == 0))
+        .is_some_and(|data| data.unaligned_bytes().iter().all(|&byte| byte == 0))
 }
 
 /// The boundary between the forward and backward nodes of one graph.

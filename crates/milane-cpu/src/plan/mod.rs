@@ -23,7 +23,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use milane_graph::{Error, Graph, NodeId, Op, Port, Result, Value};
-use milane_kernels::Element;
+use milane_kernels::{Aligned, Element};
 
 pub(crate) use self::layout::{Matrices, Strided};
 pub(crate) use self::slots::Slot;
@@ -68,6 +68,8 @@ pub(crate) struct Planner<'g> {
     state_used_until: Vec<usize>,
     /// The node being lowered, which names its steps.
     current: NodeId,
+    /// Holds a misaligned constant while something is derived from it.
+    aligned: Aligned,
     /// The first allocation for a constant that was refused.
     failure: Option<Error>,
 }
@@ -94,6 +96,7 @@ impl<'g> Planner<'g> {
             drafts: Vec::new(),
             state_used_until: vec![0; graph.states().len()],
             current: 0,
+            aligned: Aligned::zeroed(0),
             failure: None,
         }
     }
@@ -138,8 +141,12 @@ impl<'g> Planner<'g> {
         }
         for node in graph.nodes() {
             if let Op::Constant(constant) = &node.op {
-                let (value, place) = (node.output(), Place::Constant(constant.0.bytes().clone()));
-                self.place(value, place, Form::Dense(self.element(value)));
+                let (value, bytes) = (node.output(), constant.0.unaligned_bytes());
+                let element = self.element(value);
+                let slot = self.place(value, Place::Constant(bytes.clone()), Form::Dense(element));
+                if !slot.is_empty() && !bytes.as_ptr().addr().is_multiple_of(element.bytes(1)) {
+                    self.blocks[slot.block].misaligned = Some(constant.0.clone());
+                }
             }
         }
     }

@@ -3,9 +3,11 @@
 use std::mem::take;
 
 use bytes::Bytes;
+use milane_graph::{Array, Result};
 use milane_kernels::{Aligned, Pool};
 
 use super::Planner;
+use crate::device::zeroed;
 use crate::profile::Work;
 use crate::program::Kernel;
 
@@ -51,6 +53,8 @@ pub(super) struct Block {
     pub born: usize,
     /// Whether it is a state that a later update changes.
     pub is_overwritten: bool,
+    /// The constant that it holds, until a step needs that aligned.
+    pub misaligned: Option<Array>,
 }
 
 #[derive(Clone, Debug)]
@@ -88,6 +92,7 @@ impl Planner<'_> {
             len,
             born: self.drafts.len(),
             is_overwritten: false,
+            misaligned: None,
         });
         Slot {
             block: self.blocks.len() - 1,
@@ -101,7 +106,7 @@ impl Planner<'_> {
         self.block(Place::Arena, bytes)
     }
 
-    /// The contents of `slot`, if they are known at compile time.
+    /// The contents of `slot`, if they are known at compile time. They may be misaligned.
     pub fn known(&self, slot: Slot) -> Option<Bytes> {
         match &self.blocks.get(slot.block)?.place {
             Place::Constant(bytes) => Some(bytes.slice(slot.start..slot.start + slot.len)),
@@ -118,11 +123,9 @@ impl Planner<'_> {
         kernel: impl Fn(&Pool, &[u8], &mut [u8]) + Send + Sync + 'static,
     ) -> Slot {
         if let Some(known) = self.known(source).filter(|_| bytes > 0) {
-            match self.device.for_constant(bytes) {
-                Ok(mut made) => {
-                    kernel(&self.device.pool, &known, &mut made);
-                    return self.block(Place::Constant(Bytes::from_owner(Computed(made))), bytes);
-                }
+            let is_aligned = self.blocks[source.block].misaligned.is_none();
+            match self.compute(&known, is_aligned, bytes, &kernel) {
+                Ok(made) => return self.block(Place::Constant(made), bytes),
                 Err(error) => self.failure = Some(error),
             }
         }
@@ -132,6 +135,35 @@ impl Planner<'_> {
         });
         work.name = format!("{name} for {}", work.name);
         target
+    }
+
+    fn compute(
+        &mut self,
+        source: &[u8],
+        is_aligned: bool,
+        bytes: usize,
+        kernel: &dyn Fn(&Pool, &[u8], &mut [u8]),
+    ) -> Result<Bytes> {
+        let (pool, mut made) = (&self.device.pool, self.device.for_constant(bytes)?);
+        if is_aligned {
+            kernel(pool, source, &mut made);
+        } else {
+            if self.aligned.len() < source.len() {
+                self.aligned = zeroed(source.len())?;
+            }
+            let aligned = &mut self.aligned[..source.len()];
+            copy(pool, source, aligned);
+            kernel(pool, aligned, &mut made);
+        }
+        Ok(Bytes::from_owner(Computed(made)))
+    }
+
+    /// `slot`, for a kernel that only moves bytes and so needs no alignment.
+    pub fn unaligned(&mut self, slot: Slot) -> Slot {
+        match self.known(slot) {
+            Some(bytes) => self.block(Place::Constant(bytes), slot.len),
+            None => slot,
+        }
     }
 
     /// Adds a step, and gives its entry in profiles. Written slots start with arbitrary contents,
@@ -164,6 +196,11 @@ impl Planner<'_> {
             .map(|&read| self.apart_from(writes, read))
             .collect();
         for &slot in reads.iter().chain(writes) {
+            if let Some(block) = self.blocks.get_mut(slot.block)
+                && let Some(constant) = block.misaligned.take()
+            {
+                block.place = Place::Constant(constant.bytes().clone());
+            }
             if let Some(port) = self.state_port(slot) {
                 self.state_used_until[port] = self.drafts.len() + 1;
             }

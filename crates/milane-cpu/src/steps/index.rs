@@ -20,7 +20,8 @@ pub(super) fn gather(plan: &mut Planner<'_>, node: &Node, axis: usize) {
         inner,
         count: plan.count(indices),
     };
-    let reads = [order.read(plan, x, element), plan.read(indices)];
+    let table = order.read(plan, x, element);
+    let reads = [plan.unaligned(table), plan.read(indices)];
     let picks = if rank == shape.len() {
         order.write(plan, y, element)
     } else {

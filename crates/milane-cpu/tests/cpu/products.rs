@@ -212,3 +212,33 @@ fn an_adapter_is_added_inside_its_layers_product() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn misaligned_constants_give_the_bits_of_aligned_ones() -> Result<()> {
+    let (mut rng, ty) = (Rng::with_seed(3), Type::f32([70, 90]));
+    let weight = random(&mut rng, &ty);
+    let graph = |offset: usize| {
+        let file = bytes::Bytes::from([&[0; 3][..offset], weight.bytes()].concat());
+        let builder = Builder::new();
+        let stored = || builder.constant(Array::from_bytes(ty.clone(), file.slice(offset..))?);
+        let (x, rows) = (
+            builder.input("x", Type::f32([5, 70]))?,
+            builder.input("rows", Type::i32([4]))?,
+        );
+        let shared = stored()?;
+        builder.build([
+            ("packed", x.matmul(stored()?)?),
+            ("gathered", stored()?.gather(rows, 0)?),
+            ("read", shared.exp()?),
+            ("packed after reading", x.matmul(shared)?),
+        ])
+    };
+    let (data, cpu) = (random_data(&mut rng, &graph(0)?), cpu(Precision::F32));
+    for offset in 1..=3 {
+        assert_eq!(
+            run(&cpu, &graph(offset)?, &data),
+            run(&cpu, &graph(0)?, &data)
+        );
+    }
+    Ok(())
+}
