@@ -29,17 +29,6 @@ impl Builder {
         }
         sweep.finish()?.totals(parameters)
     }
-
-    /// The gradients of `parameters`, given pairs of a result and its gradient.
-    pub fn gradients_given<'b>(
-        &'b self,
-        seeds: &[(Operand<'b>, Operand<'b>)],
-        parameters: &[Operand<'b>],
-    ) -> Result<Vec<Operand<'b>>> {
-        Sweep::seeded(self, seeds, parameters)?
-            .finish()?
-            .totals(parameters)
-    }
 }
 
 /// A walk from results back to parameters.

@@ -11,12 +11,9 @@ const MAX_GROWTH: usize = 8;
 const ALWAYS_FOLDED_BYTES: usize = 1 << 24;
 
 impl Graph {
-    /// Replaces each value that depends only on constants by its data, computed on `backend`.
-    pub fn fold_constants(&self, backend: &dyn Backend) -> Result<Self> {
-        self.fold_constants_but(backend, |_, _| false)
-    }
-
-    pub(super) fn fold_constants_but(
+    /// Replaces each value that depends only on constants by its data, computed on `backend`, unless
+    /// its node `stays`.
+    pub(super) fn fold_constants(
         &self,
         backend: &dyn Backend,
         stays: impl Fn(&Self, NodeId) -> bool,

@@ -38,12 +38,12 @@ impl Graph {
     ) -> Result<Self> {
         let plain = self
             .apply_rules(shapes::RULES)?
-            .fold_constants_but(backend, &stays)?;
+            .fold_constants(backend, &stays)?;
         let fused = plain
             .apply_rules(&[fuse::RULES, attention::RULES].concat())?
             .fold_scaling()?;
         let narrowed = fused.apply_rules(shapes::RULES)?.narrow_to_slices()?;
-        narrowed.fold_constants_but(backend, &stays)
+        narrowed.fold_constants(backend, &stays)
     }
 
     fn apply_rules(&self, rules: &[Rule]) -> Result<Self> {
@@ -80,7 +80,7 @@ impl Seen {
     fn copy<'b>(&mut self, site: &Site<'_, 'b>) -> Result<Vec<Operand<'b>>> {
         let (op, slots) = (&site.node.op, site.slots());
         let data = match op {
-            Op::Constant(data) if data.0.bytes().len() <= SMALL_CONSTANT_BYTES => {
+            Op::Constant(data) if data.0.ty().bytes() <= SMALL_CONSTANT_BYTES => {
                 data.0.bytes().to_vec()
             }
             Op::Constant(_) | Op::Update(_) => return site.builder.op(op.clone(), &slots),
