@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use super::ConvShape;
+use super::{ConvShape, sliding::Slide};
 use crate::{
     MatrixMut, Pool,
-    matmul::Epilogue,
+    matmul::{Activation, Epilogue, Residual},
     reduce::TASK_ELEMENTS,
     simd::{self, Vector, dispatch},
     with_scratch,
@@ -121,6 +121,10 @@ impl Depthwise<'_> {
                 && part.channels.end <= self.shape.groups
         );
         assert!(part.values.len() >= part.rows.len() * across.input * channels);
+        if Slide::suits(self.shape.windows, channels) {
+            // SAFETY: the caller's promise.
+            return outputs.for_each(|y| unsafe { self.slide(part, y) });
+        }
         let piece = (SUMS / channels).max(1).next_multiple_of(PIXELS);
         let interior = across.outputs(0).start..across.outputs(across.size - 1).end;
         with_scratch((piece + PIXELS) * channels, |sums: &mut [f32]| {
@@ -150,6 +154,41 @@ impl Depthwise<'_> {
                 }
             }
         });
+    }
+
+    /// [`Self::convolve`] for one row, if the filter [suits](Slide::suits).
+    unsafe fn slide(&self, part: &Part, y: usize) {
+        let (channels, [down, across]) = (part.channels.len(), self.shape.windows);
+        let (taps, line) = (down.taps(y), across.input * channels);
+        let row = |tap: usize| match taps.contains(&tap) {
+            true => &part.values[(down.source(y, tap) as usize - part.rows.start) * line..][..line],
+            false => &[],
+        };
+        let mut slide = Slide {
+            across,
+            rows: std::array::from_fn(row),
+            filter: &self.filter[part.channels.start..],
+            filter_stride: self.shape.groups,
+            bias: None,
+            clamp: [f32::NEG_INFINITY, f32::INFINITY],
+        };
+        let first = (part.image * down.output + y) * across.output;
+        let pixels = first..first + across.output;
+        let epilogue = self.epilogue.block(pixels.clone(), part.channels.clone());
+        // SAFETY: the caller's promise.
+        let mut out = unsafe { self.out.share(pixels, part.channels.clone()) };
+        match (epilogue.residual, epilogue.activation) {
+            (Residual::None, Activation::Identity) => {}
+            (Residual::None, Activation::Clamp { min, max }) => slide.clamp = [min, max],
+            _ => {
+                return with_scratch(across.output * channels, |sums: &mut [f32]| {
+                    slide.run(&mut MatrixMut::new(&mut *sums, across.output, channels));
+                    epilogue.finish(sums, channels, &mut out);
+                });
+            }
+        }
+        slide.bias = epilogue.bias;
+        slide.run(&mut out);
     }
 }
 

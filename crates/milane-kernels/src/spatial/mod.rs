@@ -4,6 +4,7 @@ mod convolution;
 mod depthwise;
 mod direct;
 mod pooling;
+mod sliding;
 #[cfg(test)]
 mod tests;
 mod window;

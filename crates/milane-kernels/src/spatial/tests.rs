@@ -71,7 +71,7 @@ fn check_convolution(
     } = shape;
     let (channels, taps) = (groups * outputs, down.size * across.size);
     let x = integers(rng, images * down.input * across.input * groups * inputs);
-    let (filter, bias, residual) = (
+    let (filter, bias, mut residual) = (
         integers(rng, channels * inputs * taps),
         integers(rng, channels),
         integers(rng, shape.pixels() * channels),
@@ -84,9 +84,16 @@ fn check_convolution(
         vec![f32::NAN; residual.len()],
     );
     convolution.prepare(pool, &filter, &mut prepared);
+    let adds = rng.bool();
+    if !adds {
+        residual.fill(0.0);
+    }
     let epilogue = Epilogue {
         bias: Some(&bias),
-        residual: Residual::Matrix(Matrix::new(&residual[..], shape.pixels(), channels)),
+        residual: match adds {
+            true => Residual::Matrix(Matrix::new(&residual[..], shape.pixels(), channels)),
+            false => Residual::None,
+        },
         activation: Activation::Clamp {
             min: -20.0,
             max: f32::INFINITY,
@@ -148,6 +155,33 @@ fn convolutions_match_plain_loops() {
             Precision::Bf16
         };
         isa.scope(|| check_convolution(&mut rng, &pool, shape, precision));
+    }
+}
+
+#[test]
+fn square_depthwise_filters_match_plain_loops() {
+    let (mut rng, pool) = (Rng::with_seed(7), Pool::new(3));
+    for isa in Isa::available().flat_map(|isa| [isa; 40]) {
+        let (size, stride) = ([3, 5, 7][rng.usize(..3)], rng.usize(1..3));
+        let window = |rng: &mut Rng| Window {
+            size,
+            stride,
+            ..random_window(rng)
+        };
+        let shape = ConvShape {
+            images: rng.usize(1..3),
+            groups: 16 * rng.usize(1..4),
+            inputs: 1,
+            outputs: 1,
+            windows: [
+                window(&mut rng),
+                Window {
+                    dilation: 1,
+                    ..window(&mut rng)
+                },
+            ],
+        };
+        isa.scope(|| check_convolution(&mut rng, &pool, shape, Precision::F32));
     }
 }
 
