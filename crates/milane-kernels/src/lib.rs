@@ -17,7 +17,7 @@ mod movement;
 mod pool;
 mod reduce;
 mod row_update;
-pub mod simd;
+mod simd;
 mod spatial;
 pub mod transformer;
 mod view;

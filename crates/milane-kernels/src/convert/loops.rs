@@ -92,7 +92,7 @@ pub(super) fn to_f32(from: Element, source: &[u8], out: &mut [f32]) {
 /// Truncates `x` into `low..=high`, both of which are in i32's range. NaN gives 0.
 /// Unlike `as`, this vectorizes.
 #[inline(always)]
-fn truncate(x: f32, low: f32, high: f32) -> i32 {
+pub(crate) fn truncate(x: f32, low: f32, high: f32) -> i32 {
     let x = if x.is_nan() { 0.0 } else { x };
     let x = if x < low { low } else { x };
     let x = if x > high { high } else { x };

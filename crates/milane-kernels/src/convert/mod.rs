@@ -16,6 +16,7 @@ mod tests;
 use bytemuck::{cast_slice, cast_slice_mut};
 
 pub use element::{Element, Number};
+pub(crate) use loops::truncate;
 pub use rows::{Rows, convert_rows, convert_rows_measured};
 
 use crate::with_scratch;

@@ -129,7 +129,13 @@ impl ChainBuilder {
             ) => wider,
             _ => x,
         };
-        self.compute(Operation::Cast(x.element, to), &[x], to)
+        let (operation, operands) = match (self.parts(x), to) {
+            (Some((Operation::Level(Element::F32), operands)), Element::I8 | Element::U8) => {
+                (Operation::Level(to), operands.to_vec())
+            }
+            _ => (Operation::Cast(x.element, to), vec![x]),
+        };
+        self.compute(operation, &operands, to)
     }
 
     /// Applies `op` to `x`.
@@ -190,7 +196,7 @@ impl ChainBuilder {
             ) => (Operation::Pair(inner, op), operands),
             ((Operation::Unary(Unary::RoundEven, F32), &[quotient]), Add) => {
                 match self.parts(quotient)? {
-                    (Operation::Binary(Div, F32), operands) => (Operation::Level, operands),
+                    (Operation::Binary(Div, F32), operands) => (Operation::Level(F32), operands),
                     _ => return None,
                 }
             }

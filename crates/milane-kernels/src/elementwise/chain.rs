@@ -26,8 +26,8 @@ pub(super) enum Operation {
     Binary(Binary, Element),
     /// `second(first(a, b), c)` in f32, for two of the four basic operations.
     Pair(Binary, Binary),
-    /// `round(a / b) + c` in f32: a quantized value's level.
-    Level,
+    /// `round(a / b) + c` in f32, as f32 or as a byte: a quantized value's level.
+    Level(Element),
     Compare(Binary, Element),
     Logical(Binary),
     Select(Element),

@@ -6,7 +6,7 @@ use super::{Binary, Unary, chain::Operation, math};
 use crate::{
     Element,
     arithmetic::{Arithmetic, dispatch_floats, with_arithmetic},
-    convert,
+    convert::{convert, truncate},
     simd::{self, Vector, dispatch},
 };
 
@@ -37,8 +37,13 @@ pub(super) fn apply(operation: Operation, count: usize, [a, b, c]: [&[u8]; 3], o
             [a, b, c].map(cast_slice),
             cast_slice_mut(out),
         ),
-        Operation::Level => {
-            dispatch!(V => zip3::<V>([a, b, c].map(cast_slice), cast_slice_mut(out), #[inline(always)] |a, b, c| (a / b).round() + c))
+        Operation::Level(to) => {
+            let operands = [a, b, c].map(cast_slice);
+            dispatch!(match to {
+                Element::I8 => levels(operands, out, |x| truncate(x, -128.0, 127.0) as u8),
+                Element::U8 => levels(operands, out, |x| truncate(x, 0.0, 255.0) as u8),
+                _ => levels(operands, cast_slice_mut(out), |x| x),
+            })
         }
         Operation::Compare(op, element) => {
             with_arithmetic!(element, T => compare::<T>(op, cast_slice(a), cast_slice(b), out))
@@ -65,6 +70,14 @@ fn zip<A: Copy, B>(a: &[A], b: &[A], out: &mut [B], f: impl Fn(A, A) -> B) {
     let len = out.len().min(a.len()).min(b.len());
     for i in 0..len {
         out[i] = f(a[i], b[i]);
+    }
+}
+
+#[inline(always)]
+fn levels<T>([a, b, c]: [&[f32]; 3], out: &mut [T], narrow: impl Fn(f32) -> T) {
+    let len = out.len().min(a.len()).min(b.len()).min(c.len());
+    for i in 0..len {
+        out[i] = narrow((a[i] / b[i]).round_ties_even() + c[i]);
     }
 }
 

@@ -221,6 +221,22 @@ mod tests {
     }
 
     #[test]
+    fn three_planes_become_pixels() {
+        let planes: Vec<u32> = (0..3 * 101).collect();
+        let expected: Vec<u32> = (0..3 * 101).map(|at| at % 3 * 101 + at / 3).collect();
+        let copy = StridedCopy::gather(4, &[101, 3], &View::dense(&[3, 101]).permuted(&[1, 0]));
+        for isa in Isa::available() {
+            let mut pixels = vec![0u32; planes.len()];
+            let (source, target) = (
+                bytemuck::cast_slice(&planes),
+                bytemuck::cast_slice_mut(&mut pixels),
+            );
+            isa.scope(|| copy.run(Pool::serial(), source, target));
+            assert_eq!(pixels, expected);
+        }
+    }
+
+    #[test]
     #[should_panic(expected = "overlaps itself")]
     fn an_overlapping_target_is_refused() {
         let overlapping = View {

@@ -45,6 +45,7 @@ impl Plane {
                 2 if in_vectors && self.is_even() => dispatch!(V => self.transpose::<V, 2>()),
                 2 => self.copy_items::<2>(),
                 4 if in_vectors => dispatch!(V => self.transpose::<V, 4>()),
+                4 if self.interleaves::<3>() => dispatch!(self.interleave::<3>()),
                 4 => dispatch!(self.copy_items::<4>()),
                 8 => self.copy_items::<8>(),
                 _ => self.copy_items::<16>(),
@@ -56,6 +57,29 @@ impl Plane {
     fn is_even(&self) -> bool {
         let strides = self.rows.strides[1] | self.columns.strides[0];
         (self.source.addr() | self.target.addr() | strides as usize) & 1 == 0
+    }
+
+    /// Whether it makes pixels of `R` 4-byte items, such as an image's colours, out of `R` rows.
+    fn interleaves<const R: usize>(&self) -> bool {
+        (self.rows.size, self.rows.strides[1]) == (R, 4)
+            && self.columns.strides == [4, 4 * R as isize]
+    }
+
+    /// With the count a constant, the compiler shuffles whole vectors.
+    #[inline(always)]
+    unsafe fn interleave<const R: usize>(&self) {
+        let (source, target) = (self.source.cast::<u32>(), self.target.cast::<u32>());
+        for column in 0..self.columns.size {
+            for row in 0..R {
+                // SAFETY: this is item (row, column).
+                unsafe {
+                    let from = source.byte_offset(row as isize * self.rows.strides[0]);
+                    target
+                        .add(column * R + row)
+                        .write_unaligned(from.add(column).read_unaligned());
+                }
+            }
+        }
     }
 
     #[inline(always)]

@@ -1,5 +1,7 @@
 //! Softmax and layer normalization, in f32.
 
+use std::ops::Range;
+
 use super::{Along, TASK_ELEMENTS};
 use crate::{
     Disjoint, FloatsMut, MatrixMut, Pool,
@@ -12,6 +14,9 @@ const STRIP: usize = 256;
 /// Elements of the rows whose softmax is taken together, so that short rows fill whole vectors.
 const BLOCK: usize = 1024;
 
+/// Rows whose own vectors keep the CPU busy, and which one running sum still adds up well.
+const LONG_ROWS: Range<usize> = 256..4 * BLOCK;
+
 /// Softmax along an axis.
 pub fn softmax(pool: &Pool, along: Along, source: &[f32], target: &mut [f32]) {
     let Along { len, inner, .. } = along;
@@ -20,7 +25,13 @@ pub fn softmax(pool: &Pool, along: Along, source: &[f32], target: &mut [f32]) {
         return for_rows(pool, len, source, target, &|source, target| {
             let block = (BLOCK / len).max(1) * len;
             dispatch!(V => for (x, y) in source.chunks(block).zip(target.chunks_mut(block)) {
-                softmax_rows::<V>(len, x, y);
+                if LONG_ROWS.contains(&len) {
+                    for (x, y) in x.chunks(len).zip(y.chunks_mut(len)) {
+                        softmax_row::<V>(x, y);
+                    }
+                } else {
+                    softmax_rows::<V>(len, x, y);
+                }
             })
         });
     }
@@ -86,22 +97,56 @@ fn sum<V: Vector>(row: &[f32], fill: f32, term: impl Fn(V) -> V) -> f32 {
     .sum()
 }
 
+/// It may miss a NaN, which the sum of the powers then keeps.
+#[allow(clippy::redundant_closure)] // Only a closure can be marked to be inlined.
+#[inline(always)]
+fn maximum<V: Vector>(row: &[f32]) -> V {
+    let lowest = f32::NEG_INFINITY;
+    let maxima = fold(
+        row,
+        lowest,
+        V::splat(lowest),
+        #[inline(always)]
+        |x| x,
+        #[inline(always)]
+        |a: V, b| a.max(b),
+    );
+    V::splat(maxima.max_lane())
+}
+
+/// The memory of the next row arrives while this one's powers are computed.
+#[inline(always)]
+fn softmax_row<V: Vector>(x: &[f32], y: &mut [f32]) {
+    let max = maximum::<V>(x);
+    let next = [x.as_ptr_range().end, y.as_ptr_range().end];
+    let (whole, mut total) = (x.len() - x.len() % V::LANES, V::zero());
+    let vectors = x.chunks_exact(V::LANES).zip(y.chunks_exact_mut(V::LANES));
+    for (index, (x, y)) in vectors.enumerate() {
+        for next in next {
+            simd::prefetch::<true>(next.wrapping_add(index * V::LANES).cast());
+        }
+        let power = exp(V::load(x) - max);
+        power.store(y);
+        total = total + power;
+    }
+    if whole < x.len() {
+        let power = exp(V::load_or(&x[whole..], f32::NEG_INFINITY) - max);
+        power.store_some(&mut y[whole..]);
+        total = total + power;
+    }
+    let scale = V::splat(total.sum().recip());
+    simd::map_in_place(
+        y,
+        #[inline(always)]
+        |power: V| power * scale,
+    );
+}
+
 #[allow(clippy::redundant_closure)] // Only a closure can be marked to be inlined.
 #[inline(always)]
 fn softmax_rows<V: Vector>(len: usize, x: &[f32], y: &mut [f32]) {
-    let lowest = f32::NEG_INFINITY;
     for (x, y) in x.chunks_exact(len).zip(y.chunks_exact_mut(len)) {
-        // The maximum may miss a NaN, but the sum does not.
-        let max = fold(
-            x,
-            lowest,
-            V::splat(lowest),
-            #[inline(always)]
-            |x| x,
-            #[inline(always)]
-            |a: V, b| a.max(b),
-        );
-        let max = V::splat(max.max_lane());
+        let max = maximum::<V>(x);
         simd::map(
             x,
             y,

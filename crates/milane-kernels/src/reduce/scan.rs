@@ -175,12 +175,8 @@ impl CumulativeSum {
         // Whole rows are contiguous, so several go at a time.
         let rows = (STRIP / inner.max(1)).max(1);
         let target = Disjoint::new(target);
-        let width = if rows > 1 {
-            STRIP
-        } else {
-            self.along.strip_width(pool, STRIP)
-        };
-        self.along.for_strips(pool, width, &|outer, columns| {
+        // Narrower strips would share pages, and each core would fetch ahead into another's lines.
+        self.along.for_strips(pool, STRIP, &|outer, columns| {
             with_scratch(2 * STRIP, |scratch: &mut [T]| {
                 let (sums, tile) = scratch.split_at_mut(columns.len());
                 sums.fill(T::ZERO);

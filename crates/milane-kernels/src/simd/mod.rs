@@ -340,8 +340,12 @@ pub fn map<V: Vector>(input: &[f32], out: &mut [f32], f: impl Fn(V) -> V) {
 /// `data[i] = f(data[i])`.
 #[inline(always)]
 pub fn map_in_place<V: Vector>(data: &mut [f32], f: impl Fn(V) -> V) {
-    for x in data.chunks_mut(V::LANES) {
-        f(V::load_or(x, 0.0)).store_some(x);
+    let mut vectors = data.chunks_exact_mut(V::LANES);
+    for x in &mut vectors {
+        f(V::load(x)).store(x);
+    }
+    if let rest @ [_, ..] = vectors.into_remainder() {
+        f(V::load_or(rest, 0.0)).store_some(rest);
     }
 }
 
