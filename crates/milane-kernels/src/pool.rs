@@ -141,14 +141,19 @@ impl Pool {
         });
     }
 
+    /// How many tasks a loop that may be cut anywhere should have.
+    pub fn tasks(&self) -> usize {
+        match self.threads() {
+            1 => 1,
+            threads => threads * TASKS_PER_THREAD,
+        }
+    }
+
     /// The length of one task's share of `len` items: a positive multiple of `grain`.
     pub fn share(&self, len: usize, grain: usize) -> usize {
-        let tasks = if self.threads() == 1 {
-            1
-        } else {
-            self.threads() * TASKS_PER_THREAD
-        };
-        len.div_ceil(tasks).max(1).next_multiple_of(grain.max(1))
+        len.div_ceil(self.tasks())
+            .max(1)
+            .next_multiple_of(grain.max(1))
     }
 
     fn run_dyn(&self, tasks: usize, body: &(dyn Fn(usize) + Sync)) {

@@ -22,6 +22,8 @@ const SLAB_BYTES: usize = 8 << 20;
 /// The most f32 sums kept aside for an output of a narrower type.
 const PARTIAL_SUMS: usize = 1 << 20;
 const TILES_PER_TASK: usize = 8;
+/// The [`work`] that makes up for setting a task up.
+const TASK_WORK: usize = 1 << 20;
 /// Outputs with more elements than this are unlikely to be in a near cache already.
 const COLD_OUTPUT: usize = 1 << 16;
 /// The [`work`] under which other threads cost more than they save.
@@ -220,10 +222,13 @@ impl Job<'_> {
         let task_rows = TILES_PER_TASK * ROWS;
         if n <= 2 * group && m >= task_rows * 2 * self.pool.threads() {
             // All of `b` fits each core's cache, so each task converts just the rows that it uses.
-            let (tiles, tasks) = (
-                m.div_ceil(ROWS),
-                m.div_ceil(task_rows).next_multiple_of(self.pool.threads()),
-            );
+            let tiles = m.div_ceil(ROWS);
+            let worth = m
+                .div_ceil(task_rows)
+                .min(work(m, depth.len(), n) / TASK_WORK);
+            let tasks = worth
+                .max(self.pool.tasks())
+                .next_multiple_of(self.pool.threads());
             let start = |task: usize| m.min(task * tiles / tasks * ROWS);
             self.pool.run(tasks, |task| {
                 run_rows(Pool::serial(), start(task)..start(task + 1))

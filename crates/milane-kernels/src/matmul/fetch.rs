@@ -59,9 +59,12 @@ pub(super) struct Fetch {
 }
 
 impl Fetch {
-    /// A turn for each cache line of a row of `a`, and for each row of the output.
+    /// A turn for each cache line of a row of `a`, and for each row of the output. It is even
+    /// wherever steps are taken in pairs, so that fetching does not change a sum's order.
     pub fn period(steps: usize, a_step: usize) -> usize {
-        (64 / a_step).min(steps / ROWS).max(1)
+        (64 / a_step)
+            .min((steps / ROWS).max(1).next_multiple_of(2))
+            .max(1)
     }
 
     /// Takes turn number `turn`, when the kernel is `along` bytes into its rows.

@@ -11,6 +11,7 @@ mod blocking;
 pub(crate) mod direct;
 mod epilogue;
 mod fetch;
+mod float;
 mod integer;
 mod lhs;
 mod narrow;

@@ -73,20 +73,16 @@ impl<'a> Narrow<'a> {
                 }
                 let (len, line, width) =
                     (columns.len(), stride(size), m.next_multiple_of(MAX_LANES));
-                with_scratches([m * line, len * width], |[sums, turned]| {
+                with_scratches([width * line, len * width], |[sums, turned]| {
                     let part = part.with(Epilogue::scaled(product.epilogue.scale, false));
                     blocking::run(
                         &part,
                         Pool::serial(),
                         MatrixMut::strided((&mut *sums).into(), m, len, line),
                     );
-                    let sums = Matrix::strided((&*sums).into(), m, len, line).transposed();
-                    // SAFETY: `turned` has a row of whole vectors for each column, and the tasks'
-                    // rows of the output do not overlap.
-                    let mut out = unsafe {
-                        words::write(sums, Word::F32, turned.as_mut_ptr(), width);
-                        out.share(columns.clone(), 0..m)
-                    };
+                    words::turn_sums(sums, line, [m, len], turned, width);
+                    // SAFETY: the tasks' rows of the output do not overlap.
+                    let mut out = unsafe { out.share(columns.clone(), 0..m) };
                     product
                         .epilogue
                         .block(columns, 0..m)

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use super::{
-    Epilogue, FEW_ROWS, Format, Lhs, Panels, Precision, Product, Rhs,
+    Epilogue, FEW_ROWS, Format, Lhs, Packed, Panels, Precision, Product, Rhs,
     blocking::{self, PARALLEL_WORK},
     direct::stride,
     tile::{MAX_COLUMNS, ROWS},
@@ -94,51 +94,70 @@ impl<'a> Unpacked<'a> {
         let format = precision.format();
         let layout = Panels::tiled(format, k, rows.len());
         let row_bytes = k * if format == Format::Bf16 { 2 } else { 4 };
-        let pieces = blocking::pieces(
-            rows.len(),
-            (PACKED_BYTES / row_bytes).max(MAX_COLUMNS),
-            MAX_COLUMNS,
-        );
+        let (panels, strips) = (rows.len().div_ceil(MAX_COLUMNS), n.div_ceil(STRIP));
+        let pieces = panels.div_ceil((PACKED_BYTES / (row_bytes * MAX_COLUMNS)).max(1));
+        // Where threads need more tasks, a strip meets its piece of `a` in several parts.
+        let parts = (pool.tasks() * 2)
+            .div_ceil(pieces * strips)
+            .min(panels / pieces);
         with_scratch(layout.bytes(), |bytes: &mut [u8]| {
             layout.pack(pool, self.a.block(rows.clone(), 0..k).transposed(), bytes);
-            let (packed, strips) = (layout.view(bytes), n.div_ceil(STRIP));
             // A thread's consecutive tasks share their piece of `a`.
-            pool.run(pieces.len() * strips, |task| {
-                let piece = pieces
-                    .clone()
-                    .nth(task / strips)
-                    .expect("each task has a piece");
-                let columns = task % strips * STRIP..n.min((task % strips + 1) * STRIP);
-                let (width, line) = (piece.len().next_multiple_of(MAX_LANES), stride(piece.len()));
-                with_scratches([STRIP * line, width * STRIP], |[sums, turned]| {
-                    let exchanged = Product::new(
-                        self.weight.block(columns.clone(), 0..k),
-                        packed.block(0..k, piece.clone()),
-                        precision,
-                    )
-                    .with(Epilogue::scaled(self.product.epilogue.scale, false));
-                    let rows = rows.start + piece.start..rows.start + piece.end;
-                    let (start, size) = out.raw();
-                    for row in rows.clone() {
-                        simd::prefetch_bytes(
-                            start.wrapping_add((row * out.stride + columns.start) * size),
-                            columns.len() * size,
-                        );
-                    }
-                    blocking::run(
-                        &exchanged,
-                        Pool::serial(),
-                        MatrixMut::strided((&mut *sums).into(), columns.len(), piece.len(), line),
-                    );
-                    let sums = Matrix::strided((&*sums).into(), columns.len(), piece.len(), line);
-                    // SAFETY: `turned` has a row of whole vectors for each row of the piece, and
-                    // the tasks' rectangles do not overlap.
-                    unsafe {
-                        words::write(sums.transposed(), Word::F32, turned.as_mut_ptr(), STRIP);
-                        self.finish(turned, STRIP, rows, columns, out);
-                    }
-                });
+            pool.run(pieces * strips * parts, |task| {
+                let (part, strip) = (
+                    task / parts / strips * parts + task % parts,
+                    task / parts % strips,
+                );
+                let start = |part: usize| {
+                    rows.len()
+                        .min(part * panels / (pieces * parts) * MAX_COLUMNS)
+                };
+                let own = start(part)..start(part + 1);
+                let packed = layout.view(bytes).block(0..k, own.clone());
+                let rows = rows.start + own.start..rows.start + own.end;
+                // SAFETY: the tasks' rectangles do not overlap.
+                unsafe {
+                    self.run_strip(packed, rows, strip * STRIP..n.min((strip + 1) * STRIP), out)
+                };
             });
+        });
+    }
+
+    /// Computes a rectangle of `out` from its rows of `a`, which are `packed` as columns.
+    ///
+    /// # Safety
+    /// The rectangle must be nobody else's.
+    unsafe fn run_strip(
+        &self,
+        packed: Packed,
+        rows: Range<usize>,
+        columns: Range<usize>,
+        out: &MatrixMut,
+    ) {
+        let (line, (start, size)) = (stride(rows.len()), out.raw());
+        for row in rows.clone() {
+            let first = start.wrapping_add((row * out.stride + columns.start) * size);
+            simd::prefetch_bytes(first, columns.len() * size);
+        }
+        let weight = self.weight.block(columns.clone(), 0..self.weight.columns);
+        let exchanged = Product::new(weight, packed, self.product.precision)
+            .with(Epilogue::scaled(self.product.epilogue.scale, false));
+        with_scratches([STRIP * line, MAX_LANES * STRIP], |[sums, turned]| {
+            let all = MatrixMut::strided((&mut *sums).into(), columns.len(), rows.len(), line);
+            blocking::run(&exchanged, Pool::serial(), all);
+            // So few rows at a time stay in the nearest cache.
+            for first in rows.clone().step_by(MAX_LANES) {
+                let few = first..rows.end.min(first + MAX_LANES);
+                words::turn_sums(
+                    &sums[first - rows.start..],
+                    line,
+                    [columns.len(), few.len()],
+                    turned,
+                    STRIP,
+                );
+                // SAFETY: the caller vouches for the rectangle.
+                unsafe { self.finish(turned, STRIP, few, columns.clone(), out) };
+            }
         });
     }
 

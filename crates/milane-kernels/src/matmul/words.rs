@@ -205,17 +205,37 @@ unsafe fn transpose(source: Matrix, word: Word, out: *mut f32, stride: usize) {
                         .write_bytes(0, columns.next_multiple_of(MAX_LANES));
                 }
                 let out = out.add(across * BLOCK_COLUMNS * stride + down * BLOCK_ROWS);
-                dispatch!(V => turn::<V>(block, rows, columns, out, stride));
+                dispatch!(V => turn::<V>(block, BLOCK_STRIDE, rows, columns, out, stride));
             }
         }
     }
 }
 
-/// Transposes a [`Block`] whose squares are all written.
+/// Transposes `sums[rows, columns]`, whose rows are `line` apart, into rows that are `stride` apart.
+/// Both have room for whole vectors each way.
+pub(super) fn turn_sums(
+    sums: &[f32],
+    line: usize,
+    [rows, columns]: [usize; 2],
+    out: &mut [f32],
+    stride: usize,
+) {
+    let [height, width] = [rows, columns].map(|len| len.next_multiple_of(MAX_LANES));
+    assert!(
+        height * line + width <= sums.len() + line
+            && height <= stride
+            && columns * stride <= out.len()
+    );
+    // SAFETY: the sizes have just been checked.
+    dispatch!(V => unsafe { turn::<V>(sums.as_ptr(), line, rows, columns, out.as_mut_ptr(), stride) });
+}
+
+/// Transposes words that are readable in whole squares, in rows that are `line` apart.
 #[allow(clippy::needless_range_loop)]
 #[inline(always)]
 unsafe fn turn<V: Vector>(
     block: *const f32,
+    line: usize,
     rows: usize,
     columns: usize,
     out: *mut f32,
@@ -227,7 +247,7 @@ unsafe fn turn<V: Vector>(
             // SAFETY: the caller vouches for both.
             unsafe {
                 for lane in 0..V::LANES {
-                    square[lane] = V::read(block.add((row + lane) * BLOCK_STRIDE + column));
+                    square[lane] = V::read(block.add((row + lane) * line + column));
                 }
                 V::transpose(&mut square);
                 for lane in 0..V::LANES {

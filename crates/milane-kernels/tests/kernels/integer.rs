@@ -180,3 +180,26 @@ fn a_staged_weight_serves_both_products() {
         }
     });
 }
+
+#[test]
+fn a_trained_weight_shares_scales_along_any_depth() {
+    at_every_isa(|pool, rng| {
+        for (m, k, n) in [(1, 600, 20), (37, 257, 70), (19, 7000, 9), (50, 40, 300)] {
+            let (mut a, weight) = (random(rng, m * k), random(rng, n * k));
+            let layout = WeightLayout::new(Format::Int8, n, k, true);
+            let mut bytes = Aligned::from_slice(&vec![0xff; layout.bytes()]);
+            layout.stage(pool, Matrix::new(&weight[..], n, k), &mut bytes);
+            let multiply = |a: &[f32]| {
+                let mut out = vec![f32::NAN; m * n];
+                Product::new(Matrix::new(a, m, k), layout.forward(&bytes), Precision::F32)
+                    .run(pool, MatrixMut::new(&mut out[..], m, n));
+                out
+            };
+            let expected = naive(&a, &transpose(&weight, n, k), (m, k, n));
+            assert_near(&multiply(&a), expected, 1.5 * BYTE_ERROR);
+            a[3] = f32::NAN;
+            let out = multiply(&a);
+            assert!(out[..n].iter().all(|x| x.is_nan()) && out[n..].iter().all(|x| x.is_finite()));
+        }
+    });
+}

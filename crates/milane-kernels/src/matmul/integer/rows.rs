@@ -119,7 +119,12 @@ fn load_span<V: Vector>(
     blocks: &mut [[V; BLOCK]],
     lane: usize,
 ) {
-    let (line, ahead) = (source.line(row), V::LANES * source.stride);
+    let line = source.line(row);
+    let ahead = if row + V::LANES < source.rows {
+        V::LANES * source.stride
+    } else {
+        0
+    };
     for (block, first) in blocks.iter_mut().zip((first..).step_by(BLOCK)) {
         let damping = damping
             .get(first..)
