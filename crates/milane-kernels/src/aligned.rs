@@ -115,7 +115,7 @@ impl<T: Pod> Aligned<T> {
 
 impl Memory {
     fn zeroed(bytes: usize) -> Option<Self> {
-        if bytes < HUGE_PAGE {
+        if bytes < HUGE_PAGE || cfg!(exact_scratch) {
             let lines = bytemuck::try_zeroed_slice_box(bytes.div_ceil(size_of::<Line>()));
             return lines.ok().map(Self::Heap);
         }
@@ -199,6 +199,10 @@ pub(crate) fn with_scratches<const N: usize, R>(
 }
 
 fn take_scratch(bytes: usize) -> Aligned {
+    // A memory checker sees an overrun only if the block ends where it should.
+    if cfg!(exact_scratch) {
+        return Aligned::zeroed(bytes);
+    }
     let kept = SCRATCH
         .with_borrow_mut(Vec::pop)
         .filter(|block| block.len >= bytes);
@@ -206,5 +210,7 @@ fn take_scratch(bytes: usize) -> Aligned {
 }
 
 fn return_scratch(block: Aligned) {
-    SCRATCH.with_borrow_mut(|blocks| blocks.push(block));
+    if !cfg!(exact_scratch) {
+        SCRATCH.with_borrow_mut(|blocks| blocks.push(block));
+    }
 }
