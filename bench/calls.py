@@ -1,4 +1,4 @@
-"""The cost of going through Python. The package must be installed: `pip install .`"""
+"""The cost of going through Python and C. The package must be installed: `pip install .`"""
 
 import tempfile
 import time
@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from harness import ROOT, Bench, Sample, Table, run_json
+from harness import ROOT, Bench, Process, Sample, Table, run_json
 
 TINY = """<ir_version: 10, opset_import: ["": 21]>
     g (float[16] a, float[16] b) => (float[16] y) { sum = Add(a, b) y = Relu(sum) }"""
@@ -25,12 +25,20 @@ def timed(call: Callable[[], object], calls: int, unit: float) -> Sample:
 
 
 def cells(bench: Bench, ours: Callable[[], Sample], peer: Callable[[], Sample]) -> Sequence[str]:
-    figures = bench.alternate({"Python": ours, "peer": peer})
-    python, other = figures["Python"].median, figures["peer"].median
-    return [f"{python:,.2f}", f"{other:,.2f}", f"{other / python:.2f}x"]
+    figures = bench.alternate({"ours": ours, "peer": peer})
+    we, other = figures["ours"].median, figures["peer"].median
+    return [f"{we:,.2f}", f"{other:,.2f}", f"{other / we:.2f}x"]
 
 
-def tiny(bench: Bench) -> Sequence[str]:
+def through_c(bench: Bench, model: Path, inputs: int, calls: int, unit_ms: float) -> Sample:
+    """Compiles `dispatch.c` against the library beside the binary, and runs it."""
+    crate, folder, program = ROOT / "crates/milane-c", bench.milane.parent, bench.scratch / "c"
+    flags = [f"-I{crate}/include", f"-I{crate}/examples", f"-L{folder}", f"-Wl,-rpath,{folder}"]
+    Process(["cc", "-O2", ROOT / "bench/dispatch.c", *flags, "-lmilane_c", "-o", program]).finish()
+    return Sample([run_json([program, model, inputs, bench.threads, calls])[0] / unit_ms])
+
+
+def tiny(in_c: bool, bench: Bench) -> Sequence[str]:
     import milane
     import onnx
     import onnxruntime
@@ -43,10 +51,11 @@ def tiny(bench: Bench) -> Sequence[str]:
     graph, inputs = context.load(path), {name: np.ones(16, np.float32) for name in "ab"}
     ours, theirs = partial(context.compute, graph, inputs), partial(session.run, ["y"], inputs)
     assert np.array_equal(ours()["y"], theirs()[0])
-    return cells(bench, lambda: timed(ours, 10_000, 1e-6), lambda: timed(theirs, 10_000, 1e-6))
+    c, python = partial(through_c, bench, path, 2, 10_000, 1e-3), partial(timed, ours, 10_000, 1e-6)
+    return cells(bench, c if in_c else python, partial(timed, theirs, 10_000, 1e-6))
 
 
-def resnet(bench: Bench) -> Sequence[str]:
+def resnet(in_c: bool, bench: Bench) -> Sequence[str]:
     import milane
     from onnx_models import prepare
 
@@ -54,9 +63,8 @@ def resnet(bench: Bench) -> Sequence[str]:
     context = milane.Context("cpu", threads=bench.threads)
     ours = partial(context.compute, context.load(model), dict(np.load(arrays)))
     command = bench.command("run", model, "--inputs", arrays, "--repeat", 45)
-    return cells(
-        bench, lambda: timed(ours, 5, 1e-3), lambda: Sample([run_json(command)[0]["run_ms"]])
-    )
+    c, python = partial(through_c, bench, model, 1, 5, 1), partial(timed, ours, 5, 1e-3)
+    return cells(bench, c if in_c else python, lambda: Sample([run_json(command)[0]["run_ms"]]))
 
 
 def training(bench: Bench) -> Sequence[str]:
@@ -80,12 +88,14 @@ def training(bench: Bench) -> Sequence[str]:
 
 TABLES = [
     Table(
-        "python",
-        ["Work, and its peer", "Python", "Peer", "Ratio"],
+        "interfaces",
+        ["Work, and its peer", "milane", "Peer", "Ratio"],
         {
-            "Add and relu on 16 floats, in µs; ONNX Runtime": tiny,
-            "ResNet-50, in ms; `milane run`": resnet,
-            "A step of `tiny`, in ms; `milane train`": training,
+            "Python: add and relu on 16 floats, in µs; ONNX Runtime": partial(tiny, False),
+            "Python: ResNet-50, in ms; `milane run`": partial(resnet, False),
+            "Python: a step of `tiny`, in ms; `milane train`": training,
+            "C: add and relu on 16 floats, in µs; ONNX Runtime from Python": partial(tiny, True),
+            "C: ResNet-50, in ms; `milane run`": partial(resnet, True),
         },
     )
 ]

@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 
 import calls
+import checkpoints
 import generation
 import graphs
 import operators
@@ -21,6 +22,7 @@ from harness import ROOT, Bench, Table, section, with_section
 
 TABLES: list[Table] = [
     *training.TABLES,
+    *checkpoints.TABLES,
     *generation.TABLES,
     *tokenizing.TABLES,
     *watching.TABLES,
@@ -45,7 +47,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def build() -> Path:
-    subprocess.run(["cargo", "build", "--release", "-p", "milane-cli"], cwd=ROOT, check=True)
+    subprocess.run(["cargo", "build", "--release"], cwd=ROOT, check=True)
     return ROOT / "target/release/milane"
 
 

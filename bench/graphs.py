@@ -1,10 +1,13 @@
 """Whole ONNX models, against ONNX Runtime and OpenVINO."""
 
+import os
 import statistics
 import sys
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
@@ -79,9 +82,24 @@ class Work:
         return [
             *(f"{ms:#.3g}".rstrip(".") if ms < 999 else f"{ms:,.0f}" for ms in (f32, bf16)),
             *(f"{it:.2f}x" for it in (ort / f32, ort / bf16, peer_f32 / f32, peer_bf16 / bf16)),
+            f"{contest.limit_ms('f32') / f32:.0%}, {contest.limit_ms('bf16') / bf16:.0%}",
             f"{load:.0f}",
             f"{peer_load / load:.1f}x",
         ]
+
+    def measure_avx2(self, bench: Bench) -> list[str]:
+        """OpenVINO reads its limit when it starts, so it gets a process of its own."""
+        contest = Contest(bench, self.file(), self.inputs(), isa="avx2")
+        contest.onnx_runtime()
+        limit = ("ONEDNN_MAX_CPU_ISA", "AVX2")
+        with ProcessPoolExecutor(1, get_context("spawn"), os.putenv, limit) as child:
+            turns = {
+                "OpenVINO": lambda: child.submit(contest.openvino, "f32").result(),
+                "milane": lambda: contest.milane("f32"),
+            }
+            peer, ours = (sample.median for sample in bench.alternate(turns).values())
+        share = contest.limit_ms("f32") / ours
+        return [f"{ours:.2f}", f"{peer:.2f}", f"{peer / ours:.2f}x", f"{share:.0%}"]
 
 
 HEADER = [
@@ -92,6 +110,7 @@ HEADER = [
     "bf16 over ONNX Runtime's f32",
     "f32 over OpenVINO",
     "bf16 over OpenVINO",
+    "Limit reached",
     "Load, ms",
     "Load over the faster peer",
 ]
@@ -123,3 +142,13 @@ TABLES = [
     Table(name, HEADER, {row: work.measure for row, work in rows.items()})
     for name, rows in (("graphs", MAIN), ("more-graphs", WIDE))
 ]
+TABLES.append(
+    Table(
+        "avx2-graphs",
+        ["Model, in f32 with AVX2", "milane, ms", "OpenVINO, ms", "Speed-up", "Limit reached"],
+        {
+            row: (MAIN | WIDE)[row].measure_avx2
+            for row in ("MiniLM, 1 × 128", "ResNet-50", "ViT-B/16", "MobileNetV2")
+        },
+    )
+)

@@ -66,6 +66,7 @@ TABLES = [
         ["Work", "milane", "tokenizers", "Speed-up", "Peak memory"],
         {
             "50 MB with SmolLM2's tokenizer": partial(row, 50, False),
+            "1 GB with the same": partial(row, 1000, False),
             "Learn 32,000 tokens from 10 MB, and tokenize it": partial(row, 10, True),
         },
     )

@@ -96,7 +96,11 @@ fn write_trace(mut out: impl Write, steps: &[StepTime]) -> io::Result<()> {
         )?;
     }
     let serial_ms = serial_seconds(steps) * 1e3;
-    writeln!(out, r#"],"otherData":{{"serial_ms":{serial_ms}}}}}"#)
+    let flops: u64 = steps.iter().map(|step| step.flops).sum();
+    writeln!(
+        out,
+        r#"],"otherData":{{"serial_ms":{serial_ms},"flops":{flops}}}}}"#
+    )
 }
 
 impl fmt::Display for Profile {
