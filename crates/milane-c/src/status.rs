@@ -36,9 +36,9 @@ impl From<milane::Error> for Failure {
         let status = match error {
             milane::Error::Type(_) => MILANE_INVALID_ARGUMENT,
             milane::Error::NotSupported(_) => MILANE_NOT_SUPPORTED,
-            milane::Error::Operation(_) | milane::Error::Range(_) => MILANE_DEVICE_FAILED,
             milane::Error::OutOfMemory { .. } => MILANE_OUT_OF_MEMORY,
             milane::Error::File { .. } => MILANE_BAD_FILE,
+            _ => MILANE_DEVICE_FAILED,
         };
         Self(status, error.to_string())
     }

@@ -142,7 +142,7 @@ impl Planner<'_> {
         source: &[u8],
         is_aligned: bool,
         bytes: usize,
-        kernel: &dyn Fn(&Pool, &[u8], &mut [u8]),
+        kernel: impl Fn(&Pool, &[u8], &mut [u8]),
     ) -> Result<Bytes> {
         let (pool, mut made) = (&self.device.pool, self.device.for_constant(bytes)?);
         if is_aligned {
