@@ -166,8 +166,7 @@ impl<'a> Pass<'a> {
             move |pool, filter, prepared| preparing.prepare(pool, cast_slice(filter), prepared),
         );
         let residual = ending.residual.map_or(Typed::NONE, |residual| {
-            let element = plan.view(residual).element;
-            self.read(plan, residual, element)
+            self.order.read_typed(plan, residual)
         });
         let reads = [
             Typed::bytes(filter),

@@ -6,6 +6,7 @@ mod conv;
 mod conv_transpose;
 mod elementwise;
 mod epilogue;
+mod exchanged;
 mod index;
 mod movement;
 mod order;
@@ -52,7 +53,7 @@ pub(crate) fn lower(plan: &mut Planner<'_>, id: NodeId) -> Result<()> {
     let node = &plan.graph.nodes()[id];
     match &node.op {
         Op::Reshape(_) | Op::Unary(Unary::Identity) => reshape(plan, node),
-        Op::MatMul(_) if siblings::lower(plan, id) => {}
+        Op::MatMul(_) if siblings::lower(plan, id) || exchanged::lower(plan, node) => {}
         Op::MatMul(_) => product::lower(plan, node)?,
         Op::Gather(Gather { axis: 0 }) if plan.staged(node.input(0)).is_some() => {
             product::gather_rows(plan, node)

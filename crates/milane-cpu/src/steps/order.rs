@@ -6,7 +6,7 @@ use std::cmp::Reverse;
 use milane_graph::Value;
 use milane_kernels::{Element, View};
 
-use crate::plan::{Planner, Slot, Strided};
+use crate::plan::{Planner, Slot, Strided, Typed};
 
 /// A tensor's axes as they lie in memory, outermost first.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -81,6 +81,15 @@ impl Order {
     /// `value` in this order, as `element`.
     pub fn read(&self, plan: &mut Planner<'_>, value: Value, element: Element) -> Slot {
         plan.read_in(value, element, &self.layout(&plan.shape(value)))
+    }
+
+    /// `value` in this order, in the type in which it is stored.
+    pub fn read_typed(&self, plan: &mut Planner<'_>, value: Value) -> Typed {
+        let element = plan.view(value).element;
+        Typed {
+            slot: self.read(plan, value, element),
+            element,
+        }
     }
 
     /// Room for `value` in this order, as `element`.

@@ -1,5 +1,6 @@
 //! Matrix products, and lookups in the weights that are staged for them.
 
+use milane_graph::ops::MatMul;
 use milane_graph::{Node, NodeId, Op, Result, Value};
 use milane_kernels::matmul::{
     Epilogue, Packed, Precision, Product, Residual, Rhs, WeightLayout, batched,
@@ -150,6 +151,17 @@ pub(super) fn lower(plan: &mut Planner<'_>, node: &Node) -> Result<()> {
     work.name = format!("matmul{suffix} [{count} x {m} x {k} x {n}]");
     work.flops = 2 * count * m * (k + rank) * n;
     Ok(())
+}
+
+/// `W`, if `node` is `a·Wᵀ` for a matrix that each dispatch is given.
+pub(super) fn linear_weight(plan: &Planner<'_>, node: &Node) -> Option<Value> {
+    let linear = MatMul {
+        transpose_a: false,
+        transpose_b: true,
+    };
+    let weight = (node.op == Op::MatMul(linear)).then(|| node.input(1))?;
+    let is_given = matches!(plan.graph.producer(weight).op, Op::Input(_));
+    (is_given && plan.shape(weight).len() == 2 && plan.count(weight) > 0).then_some(weight)
 }
 
 /// `value[.., k]` as one matrix, so that a shared right factor is read once.

@@ -3,12 +3,11 @@
 //! While decoding, each is a few microseconds of work, and threads would spend as long meeting
 //! between them.
 
-use milane_graph::ops::MatMul;
 use milane_graph::{Node, NodeId, Op};
 use milane_kernels::matmul::{FEW_ROWS, side_by_side};
 
 use super::epilogue::activation;
-use super::product::{Right, all_rows};
+use super::product::{Right, all_rows, linear_weight};
 use crate::plan::{Planner, Slot, Typed};
 
 /// As many as attention's queries, keys and values.
@@ -58,20 +57,13 @@ pub(super) fn lower(plan: &mut Planner<'_>, first: NodeId) -> bool {
 
 /// Whether `node` is `a·Wᵀ` for a few rows and a given weight, with nothing to absorb after it.
 fn is_bare_layer(plan: &Planner<'_>, node: &Node) -> bool {
-    let linear = MatMul {
-        transpose_a: false,
-        transpose_b: true,
-    };
-    if node.op != Op::MatMul(linear)
-        || !matches!(plan.graph.producer(node.input(1)).op, Op::Input(_))
-    {
+    let Some(weight) = linear_weight(plan, node) else {
         return false;
-    }
+    };
     let next = plan
         .sole_reader(node.output())
         .map(|id| &plan.graph.nodes()[id]);
     let has_epilogue =
         next.is_some_and(|next| matches!(next.op, Op::Binary(_)) || activation(next).is_some());
-    matches!(plan.shape(node.input(1))[..], [rows, depth] if rows * depth > 0 && plan.count(node.input(0)) <= FEW_ROWS * depth)
-        && !has_epilogue
+    plan.count(node.input(0)) <= FEW_ROWS * plan.shape(weight)[1] && !has_epilogue
 }

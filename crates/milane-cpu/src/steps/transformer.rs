@@ -5,6 +5,7 @@ use milane_graph::{Node, Op, Result, Value};
 use milane_kernels::Element::F32;
 use milane_kernels::transformer::{self, NormGradients, RmsNorm, Rope};
 
+use super::order::Order;
 use super::training::Summed;
 use crate::plan::{Planner, Typed};
 
@@ -90,10 +91,14 @@ pub(super) fn rope(plan: &mut Planner<'_>, node: &Node, op: ops::Rope) {
 }
 
 pub(super) fn swiglu(plan: &mut Planner<'_>, node: &Node) {
-    let (reads, out) = (
-        [0, 1].map(|slot| plan.read_typed(node.input(slot))),
-        plan.write_typed(node.output()),
-    );
+    let (operands, y) = ([0, 1].map(|slot| node.input(slot)), node.output());
+    let order = Order::of_first(plan, operands, plan.shape(y).len());
+    let reads = operands.map(|value| order.read_typed(plan, value));
+    let element = plan.best_element(y);
+    let out = Typed {
+        slot: order.write(plan, y, element),
+        element,
+    };
     plan.typed_step(reads, [out], |pool, [gate, up], [out]| {
         transformer::swiglu(pool, gate.floats(), up.floats(), out);
     });

@@ -242,3 +242,27 @@ fn misaligned_constants_give_the_bits_of_aligned_ones() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_gate_between_given_weights_stays_transposed() -> Result<()> {
+    let builder = Builder::new();
+    let input = |name, shape| builder.input(name, Type::f32(shape));
+    let (x, gate, up) = (
+        input("x", [21, 70])?,
+        input("gate", [150, 70])?,
+        input("up", [150, 70])?,
+    );
+    let gated = x
+        .matmul_transposed(gate)?
+        .swiglu(x.matmul_transposed(up)?)?;
+    let graph = builder.build([("y", gated.matmul_transposed(input("down", [70, 150])?)?)])?;
+    let data = random_data(&mut Rng::with_seed(1), &graph);
+    check_with(&graph, &data, Precision::F32, 1e-5);
+    check_with(&graph, &data, Precision::Bf16, 2e-2);
+    let steps = step_names(&cpu(Precision::F32), &graph);
+    assert_eq!(
+        steps,
+        ["matmul", "matmul, transposed", "pack for matmul", "swiGlu"]
+    );
+    Ok(())
+}

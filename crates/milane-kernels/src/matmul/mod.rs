@@ -26,6 +26,7 @@ use std::ops::Range;
 pub use epilogue::{Activation, Epilogue, Residual};
 pub use lhs::{Lhs, Patches};
 pub use panels::{Format, Packed, Panels};
+pub use unpacked::exchanges;
 pub use weight::WeightLayout;
 
 use crate::{FloatsMut, Matrix, MatrixMut, Pool, with_scratch};

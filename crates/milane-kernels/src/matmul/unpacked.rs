@@ -26,6 +26,16 @@ const PACKED_BYTES: usize = 320 << 10;
 /// The most rows of `a` that are packed at once.
 const MOST_ROWS: usize = 1024;
 
+/// Whether packing `W[n, k]` would move more values than packing and transposing `m` rows does.
+fn pays(m: usize, k: usize, n: usize) -> bool {
+    m.saturating_mul(k + n) < n.saturating_mul(k)
+}
+
+/// Whether `a[m, k]·Wᵀ` is computed as `W·aᵀ`, for a `W[n, k]` that is not packed.
+pub fn exchanges(m: usize, k: usize, n: usize) -> bool {
+    m > FEW_ROWS && pays(m, k, n)
+}
+
 /// A product whose `b` is the transpose of `weight`.
 pub(super) struct Unpacked<'a> {
     product: &'a Product<'a>,
@@ -34,14 +44,12 @@ pub(super) struct Unpacked<'a> {
 }
 
 impl<'a> Unpacked<'a> {
-    /// `None` unless `b` is such a transpose, and packing it would move more values than this does.
+    /// `None` unless `b` is such a transpose, and this [`pays`].
     pub fn new(product: &'a Product<'a>) -> Option<Self> {
         let (Lhs::Matrix(a), Rhs::Matrix(b)) = (product.a, product.b) else {
             return None;
         };
-        let (m, k, n) = (a.rows, b.rows, b.columns);
-        let pays = m.saturating_mul(k + n) < n.saturating_mul(k);
-        (b.transposed && pays).then_some(Self {
+        (b.transposed && pays(a.rows, b.rows, b.columns)).then_some(Self {
             product,
             a,
             weight: b.transposed(),
