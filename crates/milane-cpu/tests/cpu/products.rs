@@ -262,7 +262,13 @@ fn a_gate_between_given_weights_stays_transposed() -> Result<()> {
     let steps = step_names(&cpu(Precision::F32), &graph);
     assert_eq!(
         steps,
-        ["matmul", "matmul, transposed", "pack for matmul", "swiGlu"]
+        [
+            "matmul",
+            "matmul, transposed",
+            "matmul, transposed",
+            "pack for matmul",
+            "swiGlu"
+        ]
     );
     Ok(())
 }
