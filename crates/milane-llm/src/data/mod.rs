@@ -1,4 +1,4 @@
-//! Training data. [`inspect`] shows it as a run would read it.
+//! Training data. [`inspect()`] shows it as a run would read it.
 
 // A `Corpus` is the files, and a `Dataset` is their tokens, split for validation. Its rows for a
 // step depend on the seed and the step alone, so a resumed run sees the same data with no saved
