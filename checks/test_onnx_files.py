@@ -232,6 +232,13 @@ def test_an_array_that_claims_more_than_it_holds(milane, files):
     assert "but 8 were given" in milane.error(*arguments)
 
 
+def test_a_deeply_nested_header_is_refused(milane, files):
+    arguments = files(unary("y = Relu(x)"), x=normal(2))
+    with zipfile.ZipFile(arguments[3], "w") as archive:
+        archive.writestr("x.npy", b"\x93NUMPY\x01\x00\x40\x00" + b"{" * 64)
+    assert "not supported" in milane.error(*arguments)
+
+
 def test_arrays_in_any_order_and_compressed(milane, files, tmp_path):
     arguments, x = files(unary("y = Neg(x)")), normal(3, 4, 5)
     for saved in np.asfortranarray(x), x.astype(">f4"):
