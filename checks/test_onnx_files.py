@@ -69,6 +69,13 @@ def test_resize_with_empty_scales(agrees):
     assert agrees(resize, x=normal(1, 1, 2, 2)).shape == (1, 1, 4, 4)
 
 
+def test_an_empty_resize_builds_no_table(milane, files):
+    sizes = [1, 1, 2_000_000_000, 0]
+    resize = unary('y = Resize<mode="linear">(x, "", "", sizes)', 13, sizes=sizes)
+    result = milane(*files(resize, x=normal(1, 1, 2, 2)))
+    assert result["outputs"] == [["y", f"float32{sizes}"]]
+
+
 SINGLE_OPS = [
     ("y = Softmax(x)", 11, {}),
     ("y = LogSoftmax<axis=2>(x)", 12, {}),

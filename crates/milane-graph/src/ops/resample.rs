@@ -81,6 +81,11 @@ impl Definition for Resample2d {
 
     fn decompose<'b>(&self, args: Args<'_, 'b>) -> Spelling<'b> {
         let [x] = args.first();
+        // An empty result may still have one vast side, whose indices nothing would read.
+        let result = &self.infer(Signature(&[Some(&x.ty())]))?[0];
+        if result.count() == 0 {
+            return spelled(x.builder().full(result, 0));
+        }
         let is_linear = self.mode == Interpolation::Linear;
         let mut image = if is_linear { x.cast(F32)? } else { x };
         let mut sides = Vec::new();
