@@ -239,11 +239,18 @@ def test_an_array_that_claims_more_than_it_holds(milane, files):
     assert "but 8 were given" in milane.error(*arguments)
 
 
-def test_a_deeply_nested_header_is_refused(milane, files):
+@pytest.mark.parametrize(
+    ("header", "cause"),
+    [
+        (b"{" * 64, "not supported"),
+        (b"{'descr': '<f4', 'fortran_order': False, 'shape': (9, 2426047410323587071)}", "large"),
+    ],
+)
+def test_a_header_that_would_break_the_parser_is_refused(milane, files, header, cause):
     arguments = files(unary("y = Relu(x)"), x=normal(2))
     with zipfile.ZipFile(arguments[3], "w") as archive:
-        archive.writestr("x.npy", b"\x93NUMPY\x01\x00\x40\x00" + b"{" * 64)
-    assert "not supported" in milane.error(*arguments)
+        archive.writestr("x.npy", b"\x93NUMPY\x01\x00" + bytes([len(header), 0]) + header)
+    assert cause in milane.error(*arguments)
 
 
 def test_arrays_in_any_order_and_compressed(milane, files, tmp_path):

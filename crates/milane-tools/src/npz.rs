@@ -54,12 +54,16 @@ fn read_array(member: &mut dyn Read, cpu: &Cpu) -> Result<Array> {
     if start.get(6).is_some_and(|&version| version > 1) && start.get(10..12) != Some(&[0, 0]) {
         return Err("its header is too long".into());
     }
-    // The parser's time doubles with each level of nesting. A plain array's header opens two brackets.
     if let [_, _, _, _, _, _, version, _, low, high, text @ ..] = &start[..] {
         let text = text.iter().skip(if *version > 1 { 2 } else { 0 });
         let text = text.take(u16::from_le_bytes([*low, *high]).into());
-        if text.filter(|byte| b"{[(".contains(byte)).count() > 2 {
+        // The parser's time doubles with each level of nesting. A plain array opens two brackets.
+        if text.clone().filter(|byte| b"{[(".contains(byte)).count() > 2 {
             return Err("structured arrays are not supported".into());
+        }
+        // It also multiplies the lengths unchecked, and 64 bits hold 19 digits.
+        if text.filter(|byte| byte.is_ascii_digit()).count() > 19 {
+            return Err("its shape is too large".into());
         }
     }
     let mut rest = &start[..];
