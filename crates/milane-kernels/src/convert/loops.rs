@@ -94,10 +94,8 @@ pub(super) fn to_f32(from: Element, source: &[u8], out: &mut [f32]) {
 #[inline(always)]
 pub(crate) fn truncate(x: f32, low: f32, high: f32) -> i32 {
     let x = if x.is_nan() { 0.0 } else { x };
-    let x = if x < low { low } else { x };
-    let x = if x > high { high } else { x };
-    // SAFETY: `x` is finite and in range.
-    unsafe { x.to_int_unchecked() }
+    // SAFETY: the value is finite and in range.
+    unsafe { x.max(low).min(high).to_int_unchecked() }
 }
 
 pub(super) fn from_f32(values: &[f32], to: Element, target: &mut [u8]) {

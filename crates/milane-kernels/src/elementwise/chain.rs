@@ -114,14 +114,13 @@ impl Chain {
             .filter(|period| (1..=BLOCK).contains(period))
             .max()
             .unwrap_or(1);
-        // With no value to keep between instructions, nothing has to fit a cache.
-        let streams = instructions.len() == 1 && loads.iter().all(|load| load.borrows().is_some());
-        let is_bytes = loads.iter().all(|load| load.width == 1)
-            && instructions
-                .iter()
-                .all(|it| matches!(it.operation, Operation::Logical(_)));
-        let most = if streams || is_bytes {
-            REGISTER_BYTES
+        // With no value to keep between instructions, a block can fill the registers that loads use.
+        let is_bytes = instructions
+            .iter()
+            .all(|it| matches!(it.operation, Operation::Logical(_)));
+        let most = if instructions.len() == 1 || is_bytes {
+            let gathered = loads.iter().filter(|load| load.borrows().is_none());
+            REGISTER_BYTES / gathered.map(|load| load.width).max().unwrap_or(1)
         } else {
             BLOCK
         };
