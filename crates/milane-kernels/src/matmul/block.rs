@@ -50,8 +50,8 @@ struct Cursor<'a> {
     term: &'a Term<'a>,
     tile: Tile<'a>,
     first: (*const u8, usize),
-    /// The last panel may be narrower.
-    last_step: usize,
+    /// The last panel may be narrower, which changes its step and where a later row starts in it.
+    last: (*const u8, usize),
     panel_bytes: usize,
     panels: usize,
 }
@@ -74,7 +74,7 @@ impl<'a> Cursor<'a> {
             term,
             tile,
             first,
-            last_step: last.1,
+            last,
             panel_bytes,
             panels: panels.len(),
         }
@@ -91,11 +91,11 @@ impl<'a> Cursor<'a> {
     #[inline(always)]
     fn go_to_panel(&mut self, index: usize, vectors: usize) {
         self.tile.vectors = vectors;
-        self.tile.b = self.first.0.wrapping_add(index * self.panel_bytes);
-        self.tile.b_step = if index + 1 == self.panels {
-            self.last_step
+        let (start, step) = self.first;
+        (self.tile.b, self.tile.b_step) = if index + 1 == self.panels {
+            self.last
         } else {
-            self.first.1
+            (start.wrapping_add(index * self.panel_bytes), step)
         };
     }
 }

@@ -222,6 +222,31 @@ fn products_cut_into_blocks_and_tasks() {
     });
 }
 
+/// The last panel is narrower than the others, so a later row starts elsewhere in it.
+#[test]
+fn later_rows_of_a_packed_factor_multiply_as_if_packed_alone() {
+    at_every_isa(|pool, rng| {
+        let formats = [Format::F32, Format::Bf16, Format::Int8];
+        for (n, format) in (60..132).step_by(3).zip(formats.into_iter().cycle()) {
+            let (m, skipped, k) = (rng.usize(1..9), 256, 64);
+            let (a, b) = (random(rng, m * k), random(rng, (skipped + k) * n));
+            let [whole, alone] = [0, skipped].map(|first| {
+                let depth = skipped + k - first;
+                let layout = Panels::new(format, depth, n);
+                let mut bytes = Aligned::zeroed(layout.bytes());
+                layout.pack(pool, Matrix::new(&b[first * n..], depth, n), &mut bytes);
+                let later = layout.view(&bytes).block(depth - k..depth, 0..n);
+                let mut out = vec![f32::NAN; m * n];
+                Product::new(Matrix::new(&a[..], m, k), later, Precision::F32)
+                    .run(pool, MatrixMut::new(&mut out[..], m, n));
+                out
+            });
+            let alone: Vec<f64> = alone.into_iter().map(f64::from).collect();
+            assert_close(&whole, &alone, tolerance(k));
+        }
+    });
+}
+
 #[test]
 fn the_bits_do_not_depend_on_the_threads() {
     let (m, k, n) = (301, 1700, 150);
