@@ -22,9 +22,10 @@ CHATS = [
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def our_gradients(milane, out, *flags):
+def our_gradients(milane, out, *flags, precision="f32"):
     """After one step with no clipping, the first moment is a tenth of the gradient."""
-    milane("train", "--out", out, "--steps", 1, "--clip", 0, *F32, *QUIET, *flags)
+    device = ["--device", "cpu", "--precision", precision]
+    milane("train", "--out", out, "--steps", 1, "--clip", 0, *device, *QUIET, *flags)
     state = load_file(out / "run.state")
     moments = {name: it for name, it in state.items() if name.endswith(".exp_avg")}
     return {name.removesuffix(".exp_avg"): 10 * it for name, it in moments.items()}
