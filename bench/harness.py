@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import re
 import statistics
 import subprocess
@@ -14,6 +15,13 @@ from typing import IO, Any
 
 ROOT = Path(__file__).resolve().parent.parent
 CACHE = Path.home() / ".cache/milane/bench"
+# The C compiler's flags for a machine, or for a level that it is held to.
+TARGETS = {
+    "x86_64": ["-march=native"],
+    "avx2": ["-mavx2", "-mfma"],
+    "arm64": ["-mcpu=native"],
+    "aarch64": ["-mcpu=native"],
+}
 
 
 @dataclass
@@ -110,11 +118,17 @@ class Bench:
         return [self.milane, *args, *shared]
 
     def limit(self, precision: str, threads: int | None = None, isa: str = "") -> Limit:
+        """The multipliers' peak, by `peak.c`, and the best rate at which milane reads weights."""
         key = (precision, threads or self.threads, isa)
         if key not in self.limits:
-            args = ("bench", "--only", "peak", "--precision", precision)
-            peak, _ = run_json(self.command(*args, threads=threads), {"MILANE_ISA": isa})
-            self.limits[key] = Limit(peak["peak_flops"], peak["bandwidth"])
+            program = self.scratch / "peak"
+            flags = [*TARGETS[isa or platform.machine()], f"-D{precision.upper()}", "-pthread"]
+            Process(["cc", "-O2", *flags, ROOT / "bench/peak.c", "-o", program]).finish()
+            reading = self.command("bench", "--only", "peak", threads=threads)
+            self.limits[key] = Limit(
+                max(run_json([program, key[1]])[0]),
+                max(run_json(reading, {"MILANE_ISA": isa})[0]["bandwidth"] for _ in range(3)),
+            )
         return self.limits[key]
 
     def alternate(self, turns: Mapping[str, Callable[[], Sample]]) -> dict[str, Sample]:
