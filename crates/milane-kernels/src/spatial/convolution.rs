@@ -50,10 +50,10 @@ impl ConvShape {
         self.inputs == 1 && self.outputs == 1
     }
 
-    /// How many groups fill two vectors with their outputs. Multiplying by the zeros between them
+    /// How many groups fill a vector with their outputs. Multiplying by the zeros between them
     /// costs less than leaving lanes idle.
     fn groups_to_join(&self) -> usize {
-        let most = 2 * MAX_LANES / self.outputs;
+        let most = MAX_LANES / self.outputs;
         (1..=most)
             .rfind(|&count| self.groups.is_multiple_of(count))
             .filter(|_| self.outputs < MAX_LANES)
