@@ -5,6 +5,9 @@ use std::ops::Range;
 use super::{Format, Packed, Panels, panels::PARALLEL_VALUES, tile};
 use crate::{Disjoint, FloatsMut, Matrix, MatrixMut, Pool, pool::TASKS_PER_THREAD};
 
+/// The values in a task of staging: few enough that threads share an adapter's narrow weight.
+const STRIP_VALUES: usize = 1 << 12;
+
 /// The layout of a weight `W[rows, columns]`: panels for `x·Wᵀ`, then, if wanted, panels for
 /// `dy·W`. It owns no memory. All-zero bytes are a weight of zeros.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -114,7 +117,7 @@ impl WeightLayout {
     /// They are whole rows, unless the threads need more of them.
     pub(crate) fn for_blocks(&self, pool: &Pool, body: impl Fn(Range<usize>, Range<usize>) + Sync) {
         let grain = self.forward.height().max(tile::MAX_COLUMNS);
-        let height = (PARALLEL_VALUES / self.columns.max(1))
+        let height = (STRIP_VALUES / self.columns.max(1))
             .max(1)
             .next_multiple_of(grain);
         let strips = self.rows.div_ceil(height);
