@@ -139,9 +139,10 @@ def measure(work: Work, bench: Bench) -> list[str]:
 def first_token(work: Work, bench: Bench) -> list[str]:
     """The whole life of a process that writes one token after ten, with the file already cached."""
     seconds, peak_mib = [], math.nan
-    for _ in range(1 + bench.rounds * work.repeats):
+    for turn in range(1 + bench.rounds * work.repeats):
         began = time.perf_counter()
-        _, peak_mib = run_json(work.generate(bench, 10, 1))
+        # A mirror of the Hub may be asked anew for each file that the model lacks.
+        _, peak_mib = run_json(work.generate(bench, 10, 1), {"HF_HUB_OFFLINE": "1"} if turn else {})
         seconds.append(time.perf_counter() - began)
     return [f"{statistics.median(seconds[1:]):.2f} s", f"{peak_mib:,.0f}"]
 
