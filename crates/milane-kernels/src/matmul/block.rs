@@ -16,7 +16,9 @@ use crate::{MatrixMut, Pool};
 
 /// The steps of full tiles that make a task: a few microseconds, so that threads finish together.
 const TASK_STEPS: usize = 1536;
-const TASKS_PER_THREAD: usize = 8;
+/// The fewest tasks for each thread, and the most: past that, setting them up costs more than the
+/// wait for the last one.
+const TASKS_PER_THREAD: (usize, usize) = (8, 64);
 /// A tile with fewer steps is over before its own output could arrive, and asks for a later one.
 const FEW_STEPS: usize = 48;
 /// The fewest rows whose products hide the fetching of `b`.
@@ -117,9 +119,11 @@ impl Block<'_> {
                 .depth
                 .div_ceil(self.main.kernel.format.step().min(4))
                 .max(1);
-            let wanted = pool.threads() * TASKS_PER_THREAD / bands;
+            let (fewest, most) = TASKS_PER_THREAD;
+            let wanted = pool.threads() * fewest / bands;
             row_tasks = (tiles * panels * tile_steps)
                 .div_ceil(groups * TASK_STEPS)
+                .min((pool.threads() * most).div_ceil(bands * groups))
                 .min(tiles);
             groups = groups.max(wanted.div_ceil(row_tasks)).min(panels);
             row_tasks = row_tasks.max(wanted / 2 / groups).min(tiles);
@@ -158,10 +162,11 @@ impl Block<'_> {
             .map(|term| Cursor::new(term, &panels, self.width));
         let steps = self.main.a.steps * self.main.a.taps.len();
         main.tile.scale = self.epilogue.scale;
-        // Between them, the tiles of one panel fetch its counterpart in the next group. What lies
-        // after the last group is often the next product's weight.
+        // Between them, the tiles of one panel fetch its counterpart in the next group.
         let most = 16 * self.main.kernel.format.step_bytes();
         main.tile.ahead_step = main.first.1.div_ceil(band.len()).min(most);
+        let last_ahead = self.main.b.end().wrapping_sub(main.tile.ahead_step * steps);
+        let lag = Fetch::lag(self.main.a.steps * main.tile.a_step);
         // A shallow tile whose output is at hand would spend longer asking than waiting.
         if m > ROWS && (steps >= FEW_STEPS || self.cold_output) {
             main.tile.fetch.period = Fetch::period(steps, main.tile.a_step);
@@ -187,7 +192,7 @@ impl Block<'_> {
                 band.start * ROWS
             };
             for (row, pointer) in main.tile.fetch.a.iter_mut().enumerate() {
-                *pointer = self.main.a.row(next + row);
+                *pointer = self.main.a.row((next + row).min(m - 1)).wrapping_sub(lag);
             }
             if let Some(cursor) = &mut low_rank {
                 cursor.go_to_rows(rows.clone());
@@ -198,7 +203,7 @@ impl Block<'_> {
                 let columns = panel * self.width..n.min((panel + 1) * self.width);
                 let vectors = (columns.len() + self.lanes - 1) >> self.lanes.trailing_zeros();
                 main.go_to_panel(place, vectors);
-                main.tile.ahead = main.tile.b.wrapping_add(ahead);
+                main.tile.ahead = main.tile.b.wrapping_add(ahead).min(last_ahead);
                 if let Some(cold) = &cold {
                     main.tile.fetch.lines =
                         cold.map(|lines| lines.from(rows.start + rows_ahead, columns.start));

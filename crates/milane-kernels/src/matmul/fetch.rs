@@ -1,4 +1,7 @@
 //! The memory that a micro-kernel asks for while it multiplies.
+//!
+//! Requests stay within the operands. One for a page that is not in memory does no harm, but walks
+//! the page tables each time, which in a virtual machine takes as long as a dozen steps.
 
 use super::tile::{MAX_COLUMNS, ROWS};
 use crate::simd::{self, Vector};
@@ -65,6 +68,12 @@ impl Fetch {
         (64 / a_step)
             .min((steps / ROWS).max(1).next_multiple_of(2))
             .max(1)
+    }
+
+    /// How many bytes behind the kernel the next rows are asked for, if each has `row_bytes`. Long
+    /// rows often lie a power of two apart, and would push those in use out of their cache set.
+    pub fn lag(row_bytes: usize) -> usize {
+        if row_bytes >= 1 << 10 { 128 } else { 0 }
     }
 
     /// Takes turn number `turn`, when the kernel is `along` bytes into its rows.

@@ -169,12 +169,14 @@ impl Panels {
         }
     }
 
-    /// The factor that [`Panels::pack`] wrote to `bytes`.
+    /// The factor that [`Panels::pack`] wrote to the start of `bytes`. Products fetch what follows
+    /// it there, as the next factor.
     pub fn view<'a>(&self, bytes: &'a [u8]) -> Packed<'a> {
         let Self { depth, columns, .. } = *self;
+        assert!(self.bytes() <= bytes.len());
         Packed {
             layout: *self,
-            bytes: &bytes[..self.bytes()],
+            bytes,
             first_row: 0,
             first_column: 0,
             depth,
@@ -303,6 +305,11 @@ impl Packed<'_> {
             self.bytes.as_ptr().wrapping_add(offset),
             width * self.layout.format.step_bytes(),
         )
+    }
+
+    /// Where the memory that it was given ends.
+    pub(super) fn end(&self) -> *const u8 {
+        self.bytes.as_ptr_range().end
     }
 
     /// The bytes from one tile of `width` columns to the next.
