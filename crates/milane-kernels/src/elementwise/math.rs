@@ -75,10 +75,10 @@ pub(super) fn exp_m1<V: Vector>(x: V) -> V {
     V::select(x.abs().lt(V::splat(0.5)), near_zero, exp(x) - V::splat(1.0))
 }
 
-/// 2^x, to 2e-7, for a result that is then damped.
+/// 2^x for |x| ≤ 126, to 2e-7, for a result that is then damped.
 #[inline(always)]
 fn exp2<V: Vector>(x: V) -> V {
-    power_of_two(x - x.round()).scale_by_power_of_two(x.round())
+    power_of_two(x - x.round()).scale_by_normal_power(x.round())
 }
 
 #[inline(always)]

@@ -69,25 +69,26 @@ impl Fold {
     }
 }
 
-/// The extremes of long rows. NaN is looked for apart, so that no comparison waits for that test.
+/// The extremes of long rows. NaN is looked for only in a row whose sum is NaN.
 #[inline(always)]
 fn extremes<V: Vector>(is_min: bool, tile: &[f32], totals: &mut [f32]) {
     let sign = if is_min { -1.0 } else { 1.0 };
     for (row, total) in tile.chunks_exact(tile.len() / totals.len()).zip(totals) {
-        let (mut maxima, mut nans) = ([V::splat(f32::NEG_INFINITY); 4], [V::zero(); 4]);
+        let (mut maxima, mut sums) = ([V::splat(f32::NEG_INFINITY); 4], [V::zero(); 4]);
         let groups = row.chunks_exact(4 * V::LANES);
         // The last group overlaps the one before, which changes no extreme.
         for group in groups.chain([&row[row.len() - 4 * V::LANES..]]) {
-            for (index, (max, nan)) in maxima.iter_mut().zip(&mut nans).enumerate() {
-                let x = V::load(&group[index * V::LANES..]) * V::splat(sign);
-                (*max, *nan) = (x.max(*max), V::select(x.eq(x), *nan, x));
+            for (index, (max, sum)) in maxima.iter_mut().zip(&mut sums).enumerate() {
+                let x = V::load(&group[index * V::LANES..]).xor(V::splat(0.0f32.copysign(sign)));
+                (*max, *sum) = (x.max(*max), *sum + x);
             }
         }
         let max = maxima[0]
             .max(maxima[1])
             .max(maxima[2].max(maxima[3]))
             .max_lane();
-        let has_nan = (nans[0] + nans[1] + (nans[2] + nans[3])).sum().is_nan();
+        let sum = (sums[0] + sums[1] + (sums[2] + sums[3])).sum();
+        let has_nan = sum.is_nan() && row.iter().any(|x| x.is_nan());
         *total = sign * (sign * *total).larger(if has_nan { f32::NAN } else { max });
     }
 }

@@ -195,10 +195,11 @@ fn softmax_columns<'a, V: Vector>(
     maxima.fill(f32::NEG_INFINITY);
     totals.fill(0.0);
     for (x, _) in rows.clone() {
-        maxima
-            .iter_mut()
-            .zip(x)
-            .for_each(|(max, &x)| *max = if x > *max { x } else { *max });
+        for at in (0..x.len()).step_by(V::LANES) {
+            V::load_or(&x[at..], 0.0)
+                .max(V::load(&maxima[at..]))
+                .store(&mut maxima[at..]);
+        }
     }
     for (x, y) in rows.clone() {
         for at in (0..x.len()).step_by(V::LANES) {

@@ -80,8 +80,10 @@ fn the_extremes_of_long_rows_pass_nan_on() {
     for (isa, place) in Isa::available().flat_map(|isa| [0, 77, 199].map(|place| (isa, place))) {
         let mut x = [1f32; 600];
         (x[place], x[200 + place], x[400 + place]) = (f32::NAN, 5.0, f32::NEG_INFINITY);
+        // The last row's sum is NaN, though none of its values is.
+        x[500] = f32::INFINITY;
         for (op, expected) in [
-            (Reduction::Max, [5.0, 1.0]),
+            (Reduction::Max, [5.0, f32::INFINITY]),
             (Reduction::Min, [1.0, f32::NEG_INFINITY]),
         ] {
             let (reduce, mut y) = (Reduce::new(op, Element::F32, &[3, 200], &[1]), [0f32; 3]);

@@ -139,6 +139,7 @@ impl<const BF16: bool> Vector for Avx512<BF16> {
         fn sqrt(self) -> Self { Self(_mm512_sqrt_ps(self.0)) }
         fn round(self) -> Self { Self(_mm512_roundscale_ps::<{ _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC }>(self.0)) }
         fn floor(self) -> Self { Self(_mm512_roundscale_ps::<{ _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC }>(self.0)) }
+        fn scale_by_normal_power(self, exponent: Self) -> Self { self.scale_by_power_of_two(exponent) }
         fn scale_by_power_of_two(self, exponent: Self) -> Self { Self(_mm512_scalef_ps(self.0, exponent.0)) }
 
         fn lt(self, other: Self) -> __mmask16 { _mm512_cmp_ps_mask::<_CMP_LT_OQ>(self.0, other.0) }

@@ -65,7 +65,7 @@ pub(crate) fn power_of_two<V: Vector>(r: V) -> V {
 pub(crate) fn exp_of_score<V: Vector>(x: V) -> V {
     let power = x * V::splat(LOG2_E);
     let whole = power.round();
-    let result = power_of_two(power - whole).scale_by_power_of_two(whole);
+    let result = power_of_two(power - whole).scale_by_normal_power(whole);
     V::select(power.lt(V::splat(-100.0)), V::zero(), result)
 }
 
@@ -101,7 +101,7 @@ pub fn gelu<V: Vector>(x: V) -> V {
     let slope = a * V::splat(-0.5 * LOG2_E);
     let whole = (slope * a).round();
     let power = power_of_two(slope.mul_add(a, -whole));
-    V::zero().max(x) - (polynomial(t, RATIO) * (a * t * power)).scale_by_power_of_two(whole)
+    V::zero().max(x) - (polynomial(t, RATIO) * (a * t * power)).scale_by_normal_power(whole)
 }
 
 /// x · clamp(x + 3, 0, 6) / 6.

@@ -255,14 +255,19 @@ pub trait Vector:
         self.round_to_bf16().shift_right(16).or(odd.round_to_bf16())
     }
 
-    /// `self * 2^exponent`, for whole exponents from -252 to 254.
+    /// `self * 2^exponent`, for whole exponents from -126 to 127.
+    #[inline(always)]
+    fn scale_by_normal_power(self, exponent: Self) -> Self {
+        // Adding 2^23 + 127 leaves the biased exponent in the lowest bits.
+        self * (exponent + Self::splat(8_388_608.0 + 127.0)).shift_left(23)
+    }
+
+    /// The same from -252 to 254, for results that are subnormal or near overflow.
     #[inline(always)]
     fn scale_by_power_of_two(self, exponent: Self) -> Self {
-        // Adding 2^23 + 127 leaves the biased exponent in the lowest bits. Two factors reach
-        // results, subnormal or near overflow, whose power of two is no normal number itself.
-        let bias = Self::splat(8_388_608.0 + 127.0);
         let half = (exponent * Self::splat(0.5)).floor();
-        self * (half + bias).shift_left(23) * (exponent - half + bias).shift_left(23)
+        self.scale_by_normal_power(half)
+            .scale_by_normal_power(exponent - half)
     }
 }
 
