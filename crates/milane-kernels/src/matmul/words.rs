@@ -5,6 +5,7 @@
 
 use std::mem::MaybeUninit;
 
+use super::tile::MAX_COLUMNS;
 use crate::{
     Floats, Matrix,
     floats::{Stored, with_slice},
@@ -178,6 +179,15 @@ struct Block(MaybeUninit<[f32; BLOCK_ROWS * BLOCK_STRIDE]>);
 
 /// Writes the transpose of the words of `source`, which is not transposed itself.
 unsafe fn transpose(source: Matrix, word: Word, out: *mut f32, stride: usize) {
+    // A panel's few lines are streams that the CPU follows by itself, and f32 needs no converting.
+    if let (Floats::F32(values), Word::F32) = (source.values, word)
+        && source.rows <= MAX_COLUMNS
+        && (source.rows | source.columns).is_multiple_of(MAX_LANES)
+    {
+        let (rows, columns, line) = (source.rows, source.columns, source.stride);
+        // SAFETY: the matrix is whole squares, and the caller vouches for `out`.
+        return dispatch!(V => unsafe { turn::<V>(values.as_ptr(), line, rows, columns, out, stride) });
+    }
     let (mut block, (height, width)) = (Block(MaybeUninit::uninit()), word.shape());
     let (block, tall, wide) = (
         block.0.as_mut_ptr().cast::<f32>(),
@@ -190,10 +200,13 @@ unsafe fn transpose(source: Matrix, word: Word, out: *mut f32, stride: usize) {
                 top..source.rows.min(top + tall),
                 left..source.columns.min(left + wide),
             );
+            // What lies below a short part may not be in memory, and is slow to ask for.
             let ahead = if left + wide < source.columns {
                 wide
-            } else {
+            } else if part.rows == tall {
                 (tall * source.stride).saturating_sub(left)
+            } else {
+                0
             };
             let (rows, columns) = (part.rows.div_ceil(height), part.columns.div_ceil(width));
             // SAFETY: `block` has room for the part's words, and the caller vouches for `out`.

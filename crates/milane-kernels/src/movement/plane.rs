@@ -29,7 +29,8 @@ impl Plane {
     pub unsafe fn copy(mut self, item: usize) {
         let step = item as isize;
         let transposed = self.rows.strides[0] == step && self.columns.strides[1] == step;
-        let in_vectors = transposed && self.rows.size.min(self.columns.size) >= MAX_LANES;
+        let side = self.rows.size.min(self.columns.size);
+        let in_vectors = transposed && side >= MAX_LANES;
         if self.columns.size < 8
             && self.rows.size > self.columns.size
             && self.columns.strides != [1; 2]
@@ -45,6 +46,7 @@ impl Plane {
                 2 if in_vectors && self.is_even() => dispatch!(V => self.transpose::<V, 2>()),
                 2 => self.copy_items::<2>(),
                 4 if in_vectors => dispatch!(V => self.transpose::<V, 4>()),
+                4 if transposed && side >= 8 => dispatch!(short V => self.transpose::<V, 4>()),
                 4 if self.interleaves::<3>() => dispatch!(self.interleave::<3>()),
                 4 => dispatch!(self.copy_items::<4>()),
                 8 => self.copy_items::<8>(),

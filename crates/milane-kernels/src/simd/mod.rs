@@ -34,7 +34,17 @@ pub const MAX_LANES: usize = 16;
 /// Evaluates an expression with the current instruction set enabled. In `dispatch!(V => f::<V>(x))`
 /// the type `V` is that set's [`Vector`]; `dispatch!(expression)` names no type.
 /// `dispatch!(bf16 V => ..)` adds a copy for CPUs that round to bf16 in one instruction.
+/// `dispatch!(short V => ..)` has vectors of at most eight lanes.
 macro_rules! dispatch {
+    (short $vector:ident => $body:expr) => {
+        match $crate::Isa::current() {
+            $crate::Isa::Scalar => $crate::simd::dispatch!(@with Scalar, $vector, $body),
+            #[cfg(target_arch = "x86_64")]
+            _ => $crate::simd::dispatch!(@with Avx2, $vector, $body),
+            #[cfg(not(target_arch = "x86_64"))]
+            _ => $crate::simd::dispatch!($vector => $body),
+        }
+    };
     (bf16 $vector:ident => $body:expr) => {
         match $crate::Isa::current() {
             #[cfg(target_arch = "x86_64")]

@@ -1,13 +1,12 @@
 //! Convolution: picks a method by shape, and prepares the filter for it.
 
-use bytemuck::{cast_slice, cast_slice_mut};
+use bytemuck::cast_slice;
 
-use super::{Window, depthwise::Depthwise, direct::Direct, winograd::Winograd};
+use super::{Window, depthwise::Depthwise, direct::Direct, filter::Strips, winograd::Winograd};
 use crate::{
     Element, Floats, FloatsMut, Matrix, MatrixMut, Pool, StridedCopy, View,
     matmul::{Epilogue, Precision, Product},
     simd::MAX_LANES,
-    with_scratch,
 };
 
 /// The sizes of a convolution from `[images, height, width, groups · inputs]` to
@@ -59,21 +58,6 @@ impl ConvShape {
             .unwrap_or(1)
     }
 
-    /// The filter in which each `joined` groups are one.
-    fn block_diagonal(&self, filter: &[f32], joined: usize) -> Vec<f32> {
-        let mut wide = vec![0.0; filter.len() * joined];
-        let runs_in_group = self.outputs * self.depth() / self.inputs;
-        for (index, (run, wide)) in filter
-            .chunks(self.inputs)
-            .zip(wide.chunks_mut(joined * self.inputs))
-            .enumerate()
-        {
-            wide[index / runs_in_group % joined * self.inputs..][..self.inputs]
-                .copy_from_slice(run);
-        }
-        wide
-    }
-
     /// The filter's axes: groups, outputs, height, width, inputs.
     fn filter(&self) -> [usize; 5] {
         [
@@ -88,10 +72,10 @@ impl ConvShape {
 
 #[derive(Clone, Debug)]
 enum Method {
-    /// With this many neighbouring groups as one.
-    Direct(Direct, usize),
-    Depthwise,
-    Winograd(Winograd),
+    Direct(Direct, Strips),
+    /// With what puts the filter's channels last.
+    Depthwise(StridedCopy),
+    Winograd(Winograd, Strips),
 }
 
 /// A planned convolution.
@@ -99,9 +83,6 @@ enum Method {
 pub struct Convolution {
     shape: ConvShape,
     method: Method,
-    /// Puts the filter in the order in which the method prepares it, if it is in another.
-    arrange: Option<StridedCopy>,
-    filter_offset: usize,
 }
 
 impl Convolution {
@@ -115,12 +96,16 @@ impl Convolution {
         precision: Precision,
         prepared_once: bool,
     ) -> Option<Self> {
-        let mut order = [0, 1, 2, 3, 4];
+        let strips = |joined: usize| Strips::new(shape.filter(), filter, joined);
         let method = if shape.is_depthwise() {
-            order = [2, 3, 0, 1, 4];
-            Method::Depthwise
+            let order = [2, 3, 0, 1, 4];
+            let (sizes, view) = (
+                order.map(|axis| shape.filter()[axis]),
+                filter.permuted(&order),
+            );
+            Method::Depthwise(StridedCopy::gather(size_of::<f32>(), &sizes, &view))
         } else if prepared_once && precision == Precision::F32 && Winograd::suits(&shape) {
-            Method::Winograd(Winograd::new(shape))
+            Method::Winograd(Winograd::new(shape), strips(1))
         } else {
             let joined = if prepared_once {
                 shape.groups_to_join()
@@ -143,30 +128,18 @@ impl Convolution {
                     input,
                     precision,
                 )?,
-                joined,
+                strips(joined),
             )
         };
-        let (sizes, filter) = (
-            order.map(|axis| shape.filter()[axis]),
-            filter.permuted(&order),
-        );
-        let dense = View::dense(&sizes).strides;
-        let is_ordered = (0..5).all(|axis| sizes[axis] == 1 || filter.strides[axis] == dense[axis]);
-        let arrange = (!is_ordered).then(|| StridedCopy::gather(size_of::<f32>(), &sizes, &filter));
-        Some(Self {
-            shape,
-            method,
-            arrange,
-            filter_offset: filter.offset,
-        })
+        Some(Self { shape, method })
     }
 
     /// The method's name, for profiles.
     pub fn method(&self) -> &'static str {
         match self.method {
             Method::Direct(..) => "direct",
-            Method::Depthwise => "depthwise",
-            Method::Winograd(_) => "Winograd",
+            Method::Depthwise(_) => "depthwise",
+            Method::Winograd(..) => "Winograd",
         }
     }
 
@@ -182,30 +155,18 @@ impl Convolution {
     pub fn prepared_bytes(&self) -> usize {
         match &self.method {
             Method::Direct(direct, _) => direct.prepared_bytes(),
-            Method::Depthwise => size_of::<f32>() * self.shape.groups * self.shape.depth(),
-            Method::Winograd(winograd) => winograd.prepared_bytes(),
+            Method::Depthwise(_) => size_of::<f32>() * self.shape.groups * self.shape.depth(),
+            Method::Winograd(winograd, _) => winograd.prepared_bytes(),
         }
     }
 
     /// Writes `filter` in the form that [`Self::run`] takes. `prepared` is best aligned to 64 bytes.
     pub fn prepare(&self, pool: &Pool, filter: &[f32], prepared: &mut [u8]) {
-        let count = self.shape.filter().iter().product();
-        let mut prepare = |ordered: &[f32]| match &self.method {
-            Method::Direct(direct, 1) => direct.prepare(pool, ordered, prepared),
-            Method::Direct(direct, joined) => {
-                direct.prepare(pool, &self.shape.block_diagonal(ordered, *joined), prepared)
-            }
-            Method::Depthwise => {
-                prepared[..size_of_val(ordered)].copy_from_slice(cast_slice(ordered))
-            }
-            Method::Winograd(winograd) => winograd.prepare(pool, ordered, prepared),
-        };
-        match &self.arrange {
-            None => prepare(&filter[self.filter_offset..][..count]),
-            Some(arrange) => with_scratch(count, |ordered: &mut [f32]| {
-                arrange.run(pool, cast_slice(filter), cast_slice_mut(ordered));
-                prepare(ordered);
-            }),
+        let prepared = &mut prepared[..self.prepared_bytes()];
+        match &self.method {
+            Method::Direct(direct, strips) => direct.prepare(pool, strips, filter, prepared),
+            Method::Depthwise(arrange) => arrange.run(pool, cast_slice(filter), prepared),
+            Method::Winograd(winograd, strips) => winograd.prepare(pool, strips, filter, prepared),
         }
     }
 
@@ -228,7 +189,7 @@ impl Convolution {
         assert_eq!(epilogue.scale, 1.0);
         match (&self.method, input.slice(0..values)) {
             (Method::Direct(direct, _), input) => direct.run(pool, input, prepared, epilogue, out),
-            (Method::Depthwise, Floats::F32(input)) => {
+            (Method::Depthwise(_), Floats::F32(input)) => {
                 let filter = cast_slice(prepared);
                 Depthwise {
                     shape,
@@ -238,7 +199,7 @@ impl Convolution {
                 }
                 .run(pool, input)
             }
-            (Method::Winograd(winograd), Floats::F32(input)) => {
+            (Method::Winograd(winograd, _), Floats::F32(input)) => {
                 winograd.run(pool, input, prepared, epilogue, out)
             }
             _ => panic!("the input must be f32"),

@@ -6,9 +6,12 @@ use std::ops::Range;
 
 use half::bf16;
 
-use super::{ConvShape, Window};
+use super::{
+    ConvShape, Window,
+    filter::{Strip, Strips},
+};
 use crate::{
-    Element, Floats, FloatsMut, Matrix, MatrixMut, Pool,
+    Disjoint, Element, Floats, FloatsMut, Matrix, MatrixMut, Pool,
     matmul::{Epilogue, Lhs, Panels, Patches, Precision, Product},
     reduce::TASK_ELEMENTS,
     with_scratch,
@@ -194,31 +197,38 @@ impl Direct {
         self.shape.groups * self.panels.bytes()
     }
 
-    /// `filter` is `[groups, outputs, depth]`.
-    pub fn prepare(&self, pool: &Pool, filter: &[f32], prepared: &mut [u8]) {
-        let (outputs, depth) = (self.shape.outputs, self.taps.len() * self.run);
-        let mut pack = |filter: &[f32]| {
-            for (filter, prepared) in filter
-                .chunks(outputs * depth)
-                .zip(prepared.chunks_mut(self.panels.bytes()))
-            {
-                self.panels.pack(
-                    pool,
-                    Matrix::new(filter, outputs, depth).transposed(),
-                    prepared,
-                );
-            }
-        };
-        if depth == self.shape.depth() {
-            return pack(filter);
-        }
-        with_scratch(outputs * depth, |evened: &mut [f32]| {
-            evened.fill(0.0);
-            for (even, odd) in evened.chunks_mut(self.run).zip(filter.chunks(self.run - 1)) {
-                even[..odd.len()].copy_from_slice(odd);
-            }
-            pack(evened);
-        });
+    pub fn prepare(&self, pool: &Pool, strips: &Strips, filter: &[f32], prepared: &mut [u8]) {
+        let (depth, bytes) = (self.taps.len() * self.run, self.panels.bytes());
+        let prepared = Disjoint::new(prepared);
+        strips.for_each(
+            pool,
+            filter,
+            |Strip {
+                 group,
+                 outputs,
+                 values,
+             }| {
+                let pack = |values: &[f32]| {
+                    let block = Matrix::new(values, outputs.len(), depth).transposed();
+                    // SAFETY: each group's panels have the layout's size, and each strip has its own columns.
+                    unsafe {
+                        let panels = prepared.part(group * bytes..(group + 1) * bytes);
+                        self.panels.pack_block(block, 0, outputs.start, &panels);
+                    }
+                };
+                if depth == self.shape.depth() {
+                    return pack(values);
+                }
+                with_scratch(outputs.len() * depth, |evened: &mut [f32]| {
+                    evened.fill(0.0);
+                    for (even, odd) in evened.chunks_mut(self.run).zip(values.chunks(self.run - 1))
+                    {
+                        even[..odd.len()].copy_from_slice(odd);
+                    }
+                    pack(evened);
+                });
+            },
+        );
     }
 
     pub fn run(

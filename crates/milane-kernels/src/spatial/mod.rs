@@ -3,6 +3,7 @@
 mod convolution;
 mod depthwise;
 mod direct;
+mod filter;
 mod pooling;
 mod sliding;
 #[cfg(test)]

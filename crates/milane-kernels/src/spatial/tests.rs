@@ -78,7 +78,25 @@ fn check_convolution(
     );
     let oihw =
         View::dense(&[groups, outputs, inputs, down.size, across.size]).permuted(&[0, 1, 3, 4, 2]);
-    let convolution = Convolution::new(shape, Element::F32, &oihw, precision, true).unwrap();
+    let view = match rng.usize(..4) {
+        0 => View::dense(&[groups, outputs, down.size, across.size, inputs]),
+        1 => oihw.sliced(1, outputs - 1, -1),
+        _ => oihw,
+    };
+    let weight = |channel: usize, tap: usize, input: usize| {
+        let index = [
+            channel / outputs,
+            channel % outputs,
+            tap / across.size,
+            tap % across.size,
+            input,
+        ];
+        let steps = index.iter().zip(&view.strides);
+        filter[steps.fold(view.offset, |at, (&index, stride)| {
+            at.wrapping_add_signed(index as isize * stride)
+        })]
+    };
+    let convolution = Convolution::new(shape, Element::F32, &view, precision, true).unwrap();
     let (mut prepared, mut out) = (
         Aligned::zeroed(convolution.prepared_bytes()),
         vec![f32::NAN; residual.len()],
@@ -121,7 +139,7 @@ fn check_convolution(
                 .flat_map(|tap| (0..inputs).map(move |input| (tap, input)))
             {
                 sum += x[(source * groups + channel / outputs) * inputs + input]
-                    * filter[(channel * inputs + input) * taps + tap];
+                    * weight(channel, tap, input);
             }
             let actual = out[pixel * channels + channel];
             assert!(

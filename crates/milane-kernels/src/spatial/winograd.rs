@@ -5,7 +5,10 @@
 
 use std::ops::Range;
 
-use super::ConvShape;
+use super::{
+    ConvShape,
+    filter::{STRIP, Strips},
+};
 use crate::{
     Disjoint, Matrix, MatrixMut, Pool,
     matmul::{Epilogue, Format, Panels, Precision, Product},
@@ -136,17 +139,13 @@ impl Winograd {
         POINTS * self.panels.bytes()
     }
 
-    /// `filter` is `[outputs, 3, 3, inputs]`.
-    pub fn prepare(&self, pool: &Pool, filter: &[f32], prepared: &mut [u8]) {
-        let ConvShape {
-            inputs, outputs, ..
-        } = self.shape;
-        let (plane, bytes) = (plane(MAX_LANES, inputs), self.panels.bytes());
-        let prepared = Disjoint::new(&mut prepared[..self.prepared_bytes()]);
-        pool.run(outputs / MAX_LANES, |task| {
+    pub fn prepare(&self, pool: &Pool, strips: &Strips, filter: &[f32], prepared: &mut [u8]) {
+        let inputs = self.shape.inputs;
+        let (plane, bytes) = (plane(STRIP, inputs), self.panels.bytes());
+        let prepared = Disjoint::new(prepared);
+        strips.for_each(pool, filter, |strip| {
             with_scratch(POINTS * plane, |points: &mut [f32]| {
-                let filters = filter[task * MAX_LANES * 9 * inputs..].chunks(9 * inputs).take(MAX_LANES);
-                dispatch!(V => for (output, filter) in filters.enumerate() {
+                dispatch!(V => for (output, filter) in strip.values.chunks(9 * inputs).enumerate() {
                     for channel in (0..inputs).step_by(V::LANES) {
                         transform(
                             #[inline(always)] |tap| V::load(&filter[tap * inputs + channel..]),
@@ -156,9 +155,9 @@ impl Winograd {
                     }
                 });
                 for (point, values) in points.chunks(plane).enumerate() {
-                    let block = Matrix::new(values, MAX_LANES, inputs).transposed();
-                    // SAFETY: each point's panels have the layout's size, and each task has its own columns.
-                    unsafe { self.panels.pack_block(block, 0, task * MAX_LANES, &prepared.part(point * bytes..(point + 1) * bytes)) };
+                    let block = Matrix::new(values, strip.outputs.len(), inputs).transposed();
+                    // SAFETY: each point's panels have the layout's size, and each strip has its own columns.
+                    unsafe { self.panels.pack_block(block, 0, strip.outputs.start, &prepared.part(point * bytes..(point + 1) * bytes)) };
                 }
             });
         });
