@@ -80,15 +80,26 @@ fn the_extremes_of_long_rows_pass_nan_on() {
     for (isa, place) in Isa::available().flat_map(|isa| [0, 77, 199].map(|place| (isa, place))) {
         let mut x = [1f32; 600];
         (x[place], x[200 + place], x[400 + place]) = (f32::NAN, 5.0, f32::NEG_INFINITY);
-        // The last row's sum is NaN, though none of its values is.
-        x[500] = f32::INFINITY;
         for (op, expected) in [
-            (Reduction::Max, [5.0, f32::INFINITY]),
+            (Reduction::Max, [5.0, 1.0]),
             (Reduction::Min, [1.0, f32::NEG_INFINITY]),
         ] {
             let (reduce, mut y) = (Reduce::new(op, Element::F32, &[3, 200], &[1]), [0f32; 3]);
             isa.scope(|| reduce.run(Pool::serial(), cast_slice(&x), cast_slice_mut(&mut y)));
             assert!(y[0].is_nan() && y[1..] == expected, "{y:?} on {isa}");
+        }
+    }
+}
+
+#[test]
+fn a_row_whose_sum_is_nan_keeps_its_extremes() {
+    let mut x = [1f32; 200];
+    (x[7], x[100]) = (f32::NEG_INFINITY, f32::INFINITY);
+    for isa in Isa::available() {
+        for (op, expected) in [(Reduction::Max, x[100]), (Reduction::Min, x[7])] {
+            let (reduce, mut y) = (Reduce::new(op, Element::F32, &[1, 200], &[1]), [0f32]);
+            isa.scope(|| reduce.run(Pool::serial(), cast_slice(&x), cast_slice_mut(&mut y)));
+            assert_eq!(y, [expected], "on {isa}");
         }
     }
 }
